@@ -1,0 +1,9 @@
+"""The errors that callers may want to catch."""
+
+
+class InputError(ValueError):
+    """A user's option or file is wrong. The commands print the message as one line, with no traceback."""
+
+
+class TrainingStopped(RuntimeError):
+    """No remedy helped. The model holds the last trusted weights; the message gives the diagnosis and what to try."""

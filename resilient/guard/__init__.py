@@ -1,0 +1,1 @@
+"""The guard: everything that happens between a batch and an update."""

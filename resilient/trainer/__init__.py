@@ -1,0 +1,1 @@
+"""The trainer: data stream, loop, checkpoints, launching and tracking around the guard."""

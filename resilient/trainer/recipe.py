@@ -1,0 +1,76 @@
+"""What a task hands to the trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture, as the bytes of a PNG file."""
+
+    png: bytes
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Audio:
+    """A mono waveform in [-1, 1], of shape (samples,)."""
+
+    samples: np.ndarray
+    sample_rate: int
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text or numbers."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+@dataclass
+class Recipe:
+    """A model, its data and its loss. Every rank builds its own, after the same seed has been set.
+
+    Attributes:
+        train_data: A map-style or iterable dataset. With a method `sample_name(index) -> str`, messages and the
+            quarantine list use those names.
+        loss: `loss(model, batch)` gives a scalar, or a dict of scalars holding "loss". It may be called again
+            on any subset of a batch's samples, and under autocast.
+        collate: Turns a list of samples into a batch. By default, torch's `default_collate`.
+        evaluate: `evaluate(model, batch)` gives a dict of metrics for one validation or test batch, in eval mode
+            and without gradients. A scalar is a mean over the batch's samples; a pair `(total, count)` is
+            summed over the set and then divided. By default, `loss`.
+        test_data: Evaluated once, at the end, with the weights that validated best.
+        select_by: The validation metric that picks the best weights. Lower is better.
+        lengths: The length of each training sample. When given, a batch holds samples of similar length.
+        preview: `preview(model)` gives named pictures, audio and tables. It runs on the first rank at each
+            validation, in eval mode and without gradients.
+        predict: A module-level function `predict(weights, metadata, source, out, **options)` for
+            `resilient.predict`: a state dict, the `metadata` below, two paths, and the command's `key=value` pairs.
+        metadata: JSON values that `predict` needs to rebuild the model without the training data.
+        left_out: `(name, reason)` for each sample that was refused while the data was read.
+    """
+
+    model: nn.Module
+    train_data: Any
+    loss: Callable[[Any, Any], Any]
+    collate: Callable[[list[Any]], Any] | None = None
+    val_data: Any = None
+    evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    _: KW_ONLY
+    test_data: Any = None
+    select_by: str = "loss"
+    lengths: Sequence[int] | None = None
+    preview: Callable[[Any], Mapping[str, Image | Audio | Table]] | None = None
+    predict: Callable[..., None] | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    left_out: Sequence[tuple[str, str]] = ()
