@@ -1,0 +1,1 @@
+"""What the speech recipes share: corpora, decoding, log-mel features and text. Not a public API."""

@@ -1,0 +1,64 @@
+"""One entry of a corpus, and where its audio lies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph")
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """A recording, or the part of it from `start` to `end` seconds, and its transcript.
+
+    With `loose_end`, an `end` past the end of the file is taken as a wrong duration and not as missing audio.
+    """
+
+    path: str
+    text: str = ""
+    start: float = 0.0
+    end: float | None = None
+    loose_end: bool = False
+
+    @property
+    def name(self) -> str:
+        if not self.start and self.end is None:
+            return self.path
+        return f"{self.path}[{self.start:.10g}:{'' if self.end is None else format(self.end, '.10g')}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """An entry of a corpus that names no usable clip."""
+
+    name: str
+    reason: str
+
+
+Entry = Clip | Refused
+
+
+class AudioFinder:
+    """Resolves the paths that an index file gives: from its folder, each parent, and then the working folder."""
+
+    def __init__(self, index: Path, subfolders: Sequence[str] = ()) -> None:
+        index = Path(os.path.normpath(index.absolute()))
+        nearby = [index.parent / name for name in subfolders if (index.parent / name).is_dir()]
+        folders = [*nearby, *index.parents, *index.resolve().parents, Path.cwd()]
+        self._folders = list(dict.fromkeys(map(str, folders)))
+
+    def __call__(self, written: str) -> str:
+        """Gives the file that `written` names or, if there is none, the first place where it was looked for."""
+        # os.path is several times quicker than pathlib, and this runs for every line of a corpus.
+        written = os.path.expanduser(written.strip())  # noqa: PTH111
+        names = list(dict.fromkeys([written, written.replace("\\", "/")]))
+        if not written.lower().endswith(AUDIO_SUFFIXES):
+            names = [names[-1] + suffix for suffix in (*AUDIO_SUFFIXES, ".WAV")] + names
+        for folder in self._folders:
+            for name in names:
+                if os.path.isfile(path := os.path.join(folder, name)):  # noqa: PTH113, PTH118
+                    return path
+        return os.path.join(self._folders[0], names[0])  # noqa: PTH118
