@@ -1,0 +1,35 @@
+"""The training objective. Each term is a mean of per-utterance means, so padding and batch mates do not count."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from resilient.recipes.audio.dataset import Batch
+from resilient.recipes.audio.layers import length_mask, masked_mean
+from resilient.recipes.tts.options import Options
+
+
+def tts_loss(options: Options, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    target, frames = batch["mel"], batch["mel_lengths"]
+    predicted = model(batch["tokens"], batch["token_lengths"], target, frames)
+    steps = (frames + options.reduction - 1) // options.reduction
+    frame_mask, step_mask = length_mask(frames, target.shape[1]), length_mask(steps, predicted.stop.shape[1])
+    coarse = masked_mean((predicted.coarse - target).abs().mean(2), frame_mask).mean()
+    mel = masked_mean((predicted.mel - target).abs().mean(2), frame_mask).mean()
+    is_last = ~length_mask(steps - 1, predicted.stop.shape[1])
+    softplus = nn.functional.softplus
+    cross_entropy = torch.where(is_last, options.stop_weight * softplus(-predicted.stop), softplus(predicted.stop))
+    stop = masked_mean(cross_entropy, step_mask).mean()
+    stray = _off_diagonal(predicted.alignment, steps, batch["token_lengths"] + 1, options.guided_attention_sigma)
+    attention = masked_mean(stray, step_mask).mean()
+    total = coarse + mel + stop + options.guided_attention_weight * attention
+    return {"loss": total, "mel": mel, "stop": stop, "attention": attention}
+
+
+def _off_diagonal(alignment: Tensor, steps: Tensor, characters: Tensor, sigma: float) -> Tensor:
+    """Guided attention (Tachibana et al., 2018): (batch, heads, steps, characters) to a penalty (batch, steps)."""
+    time = (torch.arange(alignment.shape[2], device=steps.device) + 0.5) / steps[:, None].clamp(min=1)
+    place = (torch.arange(alignment.shape[3], device=steps.device) + 0.5) / characters[:, None]
+    penalty = 1 - torch.exp(-(time[:, :, None] - place[:, None, :]).square() / (2 * sigma**2))
+    return (alignment.mean(1) * penalty).sum(2)

@@ -1,0 +1,25 @@
+"""The `recipe.*` options of text to speech."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from resilient.recipes.audio.options import SpeechOptions, at_least_zero
+
+
+@dataclass(frozen=True)
+class Options(SpeechOptions):
+    n_fft: int = 1024
+    hop_length: int = 256
+    max_seconds: float = 60.0
+    reduction: int = 4
+    encoder_layers: int = 2
+    decoder_layers: int = 2
+    feed_forward_width: int = 256
+    prenet_width: int = 64
+    prenet_dropout: float = at_least_zero(0.5, below=1)
+    postnet_width: int = 48
+    postnet_layers: int = 3
+    stop_weight: float = 5.0
+    guided_attention_weight: float = at_least_zero(1.0)
+    guided_attention_sigma: float = 0.2
