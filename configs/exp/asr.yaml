@@ -1,0 +1,46 @@
+# @package _global_
+# A small SummaryMixing Branchformer with CTC that trains on a CPU in minutes. docs/asr.md explains each key.
+prebuild: true
+recipe:
+  _target_: resilient.recipes.asr.build
+  data: null  # null: the synthetic corpus
+  val_data: null  # null: val_share of the data is held out
+  test_data: null
+  val_share: 0.05
+  max_seconds: 120.0
+  cache_features: true
+  fold_text: false
+  select_by: loss
+  sample_rate: 16000
+  n_fft: 512
+  hop_length: 160
+  n_mels: 80
+  f_max: 8000.0
+  mixer: summary  # or attention
+  width: 96
+  heads: 2
+  layers: 3
+  subsampling: 4
+  subsampling_channels: 16
+  gating_width: 192
+  kernel_size: 15
+  dropout: 0.1
+  time_stretch: 0.1
+  frequency_masks: 2
+  frequency_mask_share: 0.15
+  time_masks: 2
+  time_mask_share: 0.05
+runner:
+  max_train_steps: 800
+  train_batch_size: 8
+  learning_rate: 2.0e-3
+  lr_scheduler: cosine
+  lr_warmup_steps: 100
+  validation_steps: 200
+  checkpointing_steps: 200
+  num_workers: 0
+ema:
+  decay: 0.99
+optimizer:
+  weight_decay: 0.05
+  betas: [0.9, 0.98]

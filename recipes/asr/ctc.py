@@ -1,0 +1,25 @@
+"""The CTC loss and greedy decoding. The blank is token 0."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from resilient.recipes.audio.layers import length_mask
+from resilient.recipes.audio.text import Vocabulary
+
+
+def steps_needed(tokens: Tensor, lengths: Tensor) -> Tensor:
+    """The fewest steps that can spell each row of (batch, tokens): a blank must part two equal neighbours."""
+    repeats = (tokens[:, 1:] == tokens[:, :-1]) & length_mask(lengths, tokens.shape[1])[:, 1:]
+    return lengths + repeats.sum(1)
+
+
+def ctc_loss(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
+    """The mean over utterances of the negative log-likelihood per character."""
+    return torch.nn.functional.ctc_loss(log_probs.float().transpose(0, 1), tokens, lengths, token_lengths)
+
+
+def greedy_decode(log_probs: Tensor, lengths: Tensor, vocabulary: Vocabulary) -> list[str]:
+    paths = (path[:length].unique_consecutive() for path, length in zip(log_probs.argmax(2).cpu(), lengths.tolist()))
+    return [" ".join(vocabulary.decode(path.tolist()).split()) for path in paths]

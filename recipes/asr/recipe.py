@@ -1,0 +1,82 @@
+"""Puts the model, data, loss and metrics of speech recognition together."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jiwer
+from torch import Tensor, nn
+
+from resilient import Recipe, Table
+from resilient.recipes.asr.augment import stretch
+from resilient.recipes.asr.ctc import ctc_loss, greedy_decode, steps_needed
+from resilient.recipes.asr.model import Recogniser
+from resilient.recipes.asr.options import Options
+from resilient.recipes.asr.predict import predict, transcribe
+from resilient.recipes.audio.dataset import Batch, Paths, Splits, collate, load_splits
+from resilient.recipes.audio.text import Vocabulary, fold, tidy
+
+_EXAMPLES = 8
+
+
+def build(
+    data: Paths | None = None, val_data: Paths | None = None, test_data: Paths | None = None, **options: Any
+) -> Recipe:
+    """Builds the recipe. Without `data` it uses the synthetic corpus. `options` are the fields of `Options`."""
+    settings = Options.parse(options)
+    normalise = (lambda text: fold(tidy(text))) if settings.fold_text else tidy
+    splits = load_splits(data, val_data, test_data, settings, normalise, partial(_too_long, settings.subsampling))
+    return Recipe(
+        model=Recogniser(len(splits.vocabulary), settings),
+        train_data=splits.train,
+        loss=partial(_loss, settings),
+        collate=collate,
+        val_data=splits.val,
+        evaluate=partial(_evaluate, splits.vocabulary),
+        test_data=splits.test,
+        select_by=settings.select_by,
+        lengths=splits.train.lengths,
+        preview=partial(_preview, splits),
+        predict=predict,
+        metadata=splits.metadata(settings),
+        left_out=splits.left_out,
+    )
+
+
+def _too_long(subsampling: int, text: str, frames: int) -> str | None:
+    needed, steps = len(text) + sum(a == b for a, b in zip(text, text[1:])), -(-frames // subsampling)
+    if needed > steps:
+        return f"the transcript is too long for the audio: CTC needs {needed} steps, and it gives {steps}"
+    return None
+
+
+def _loss(options: Options, model: nn.Module, batch: Batch) -> Tensor:
+    mel, lengths = batch["mel"], batch["mel_lengths"]
+    if model.training and options.time_stretch:
+        shortest = (steps_needed(batch["tokens"], batch["token_lengths"]) - 1) * options.subsampling + 1
+        mel, lengths = stretch(mel, lengths, shortest, options.time_stretch)
+    log_probs, lengths = model(mel, lengths)
+    return ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"])
+
+
+def _evaluate(vocabulary: Vocabulary, model: nn.Module, batch: Batch) -> dict[str, Any]:
+    """The error rates are against the whole transcript, with any characters that the model cannot write."""
+    log_probs, lengths = model(batch["mel"], batch["mel_lengths"])
+    heard = greedy_decode(log_probs, lengths, vocabulary)
+    return {
+        "loss": ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"]),
+        "wer": _errors(jiwer.process_words(batch["text"], heard)),
+        "cer": _errors(jiwer.process_characters(batch["text"], heard)),
+    }
+
+
+def _errors(counts: Any) -> tuple[int, int]:
+    wrong = counts.substitutions + counts.deletions
+    return wrong + counts.insertions, wrong + counts.hits
+
+
+def _preview(splits: Splits, model: Recogniser) -> dict[str, Table]:
+    samples = (splits.val or splits.train).some(_EXAMPLES)
+    rows = [[sample["text"], transcribe(model, splits.vocabulary, sample["mel"])] for sample in samples]
+    return {"transcripts": Table(["synthetic reference" if splits.synthetic else "reference", "prediction"], rows)}
