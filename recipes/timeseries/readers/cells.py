@@ -1,0 +1,194 @@
+"""A CSV or Parquet file as named columns, before any meaning is given to them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from resilient import InputError
+from resilient.recipes.timeseries.readers.timestamps import looks_like_date
+
+# In order of preference.
+TIME_NAMES = (
+    *("timestamp", "datetime", "date", "ds", "time", "period", "datum", "fecha", "dt", "ts", "timeidx", "timeindex"),
+    *("timestep", "step", "t", "year", "quarter", "month", "week", "day", "hour"),
+)
+_HEAD_LINES = 100
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+
+
+def column_key(name: object) -> str:
+    """A column's name without letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+@dataclass
+class Cells:
+    """Text columns are trimmed and hold "" for nothing; Parquet's keep their types. `lines` numbers the rows."""
+
+    path: Path
+    names: list[str]
+    columns: list[pa.Array]
+    lines: np.ndarray
+    separator: str | None = None
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [column_key(name) for name in self.names]
+
+    def find(self, names: Iterable[str], option: str) -> list[int]:
+        """The columns that an option names, exactly or else loosely."""
+        known = {spelling: n for spellings in (self.keys, self.names) for n, spelling in enumerate(spellings)}
+        found = []
+        for name in names:
+            column = known.get(name, known.get(column_key(name)))
+            if column is None:
+                raise InputError(f"recipe.{option}: {self.path} has no column {name!r}; it has {listed(self.names)}")
+            found.append(column)
+        return found
+
+    def place(self, row: int) -> str:
+        return f"{self.path} {'line' if self.separator else 'row'} {self.lines[row]}"
+
+    def keep(self, rows: np.ndarray) -> None:
+        if not rows.all():
+            mask = pa.array(rows)
+            self.columns, self.lines = [column.filter(mask) for column in self.columns], self.lines[rows]
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:40]) for name in names if name]
+    return ", ".join(shown[:8]) + (f" and {len(shown) - 8:,} more" if len(shown) > 8 else "")
+
+
+def is_text(column: pa.Array) -> bool:
+    return column.type == pa.large_string()
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    return column if is_text(column) else pc.fill_null(pc.cast(column, pa.large_string()), "")
+
+
+def parquet_cells(path: Path) -> Cells:
+    """Read a Parquet file or a folder of them. A stored pandas index becomes a column; lists go, but for a target."""
+    try:
+        frame = pd.read_parquet(path)
+        if not isinstance(frame.index, pd.RangeIndex) or frame.index.name:
+            frame = frame.reset_index(names=[name or "" for name in frame.index.names], allow_duplicates=True)
+        names = ["/".join(map(str, name)).rstrip("/") if isinstance(name, tuple) else str(name) for name in frame]
+        columns = [_from_pandas(column) for _, column in frame.items()]
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
+    kept = [
+        n for n, name in enumerate(names) if column_key(name) == "target" or not pa.types.is_nested(columns[n].type)
+    ]
+    return Cells(path, [names[n].strip() for n in kept], [columns[n] for n in kept], np.arange(1, len(frame) + 1))
+
+
+def _from_pandas(column: pd.Series) -> pa.Array:
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.to_timestamp()
+    array = pa.array(column, from_pandas=True)
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null()):
+        return pc.utf8_trim_whitespace(pc.fill_null(pc.cast(array, pa.large_string()), ""))
+    return array
+
+
+def delimited_cells(path: Path, text: str, time_column: str | None) -> Cells:
+    """Find the separator and the header, and split the rest into columns."""
+    head = [match[0] for match, _ in zip(re.finditer(r"[^\n]*\n?", text), range(_HEAD_LINES))]
+    try:
+        separator = max("\t;|,", key=lambda separator: _agreement(_split(head, separator)))
+        rows = _split(head, separator)
+    except csv.Error as error:
+        raise InputError(f"{path} cannot be read as a table: {error}") from None
+    header = _find_header(path, rows, {*TIME_NAMES, column_key(time_column or "date")})
+    width = max(map(len, rows[header:])) + 1
+
+    body = text[sum(map(len, head[:header])) :].encode()
+    try:
+        # The first line sets the width, so that a row with a cell too many is seen and named, and never shifted.
+        frame = pd.read_csv(
+            io.BytesIO((separator * width + "\n").encode() + body),
+            sep=separator,
+            header=None,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        found = re.search(r"(line|row) (\d+)", str(error))
+        line = f" line {header + int(found[2]) - (found[1] == 'line')}" if found else ""
+        problem = "a quote is never closed" if "EOF inside" in str(error) else "it has more cells than the header"
+        raise InputError(f"{path}{line}: {problem}") from None
+    spans_lines = len(frame) < body.count(b"\n") + 1 + (not body.endswith(b"\n"))
+    del body
+    columns = [
+        pc.utf8_trim_whitespace(pa.array(column.to_numpy()[1:], pa.large_string())) for _, column in frame.items()
+    ]
+    lines = np.arange(len(frame) - 1) + header + 1
+    if spans_lines:
+        breaks = sum(column.str.count("\n").to_numpy()[1:] for _, column in frame.items())
+        lines += np.cumsum(breaks) - breaks
+    names = [column[0].as_py() for column in columns]
+    names[0] = names[0].lstrip("#\ufeff ")
+    return Cells(path, names, [column[1:] for column in columns], lines[1:], separator)
+
+
+def _split(lines: list[str], separator: str) -> list[list[str]]:
+    rows = (next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), []) for line in lines)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _agreement(rows: list[list[str]]) -> int:
+    """How many rows share one width above 1. A wrong separator splits fewer of them: it is not in the header."""
+    return max(Counter(len(row) for row in rows if len(row) > 1 and any(row[1:])).values(), default=0)
+
+
+def _find_header(path: Path, rows: list[list[str]], time_names: set[str]) -> int:
+    """The last row above the data that names a time column; else the last that fills the table's width."""
+    filled = [sum(map(bool, row)) for row in rows]
+    usual = Counter(count for count in filled if count).most_common(1)
+    if not usual:
+        raise InputError(f"{path} has no table in its first {_HEAD_LINES} lines")
+    enough = min(2, usual[0][0])
+    named, full = None, None
+    for number, row in enumerate(rows):
+        if filled[number] < enough:
+            continue
+        cells = [cell for cell in row[:50] + row[-50:] if cell]
+        dates, numbers = sum(map(looks_like_date, cells)), sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+        if not dates and any(column_key(cell) in time_names for cell in row):
+            if named is None or filled[number] >= filled[named]:
+                named = number
+        elif row[0].startswith("#") and (dates or numbers):
+            continue
+        elif dates > len(cells) / 2 and dates > 5:
+            raise InputError(f"{path} line {number + 1} has dates across the columns. Transpose it: one row per time.")
+        elif numbers and (dates or named is not None or full is not None):
+            if named is None and full is None:
+                raise InputError(f"{path} line {number + 1} is data, but no header above it names the columns")
+            break
+        elif not dates and filled[number] >= usual[0][0] - 1 and (full is None or filled[number] >= filled[full]):
+            full = number
+    header = full if named is None else named
+    if header is None:
+        raise InputError(f"{path} has no header row in its first {_HEAD_LINES} lines")
+    return header

@@ -1,0 +1,86 @@
+"""Finding which series each row of a long table belongs to."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from resilient import InputError
+from resilient.recipes.timeseries.readers.cells import Cells, as_text, is_text
+from resilient.recipes.timeseries.readers.numbers import matches
+from resilient.recipes.timeseries.readers.options import ReadOptions
+
+_ID = re.compile(r"(unique|item|series|ts)?id|series(name)?")
+_MAYBE_ID = re.compile(r".*(id|key|code|nbr)|(store|item|sku|product|dept|shop|station|sensor|meter|site|region)(no)?")
+_LABEL = r"\pL|\d[-_/:]\d"
+_NUMBER_IN_LETTERS = r"(?i)^(nan?|n/a|null|none|-?inf|#.*|[\d.,+-]+e[+-]?\d+)$"
+
+
+def _codes(column: pa.Array) -> np.ndarray:
+    return pc.dictionary_encode(as_text(column)).indices.to_numpy().astype(np.int64)
+
+
+def _refine(codes: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """Number the distinct pairs."""
+    return pd.factorize(codes * (more.max() + 1) + more)[0]
+
+
+def find_id_columns(cells: Cells, free: list[int], times: np.ndarray, options: ReadOptions) -> list[int]:
+    """Columns named like ids and, while many times still repeat, the labels that tell those rows apart."""
+    if options.id_columns is not None:
+        return cells.find(options.id_columns, "id_columns")
+    rows = len(cells.lines)
+    ids: list[int] = []
+    seen = pd.factorize(times)[0]
+    for column in free:
+        if _ID.fullmatch(cells.keys[column]):
+            codes = _codes(cells.columns[column])
+            numbers_the_rows = codes.max() + 1 == rows > 1 and matches(as_text(cells.columns[column]), r"^\d+$").all()
+            if not numbers_the_rows:
+                ids, seen = [*ids, column], _refine(seen, codes)
+    if seen.max() + 1 <= 0.9 * rows:
+        hinted = [column for column in free if _MAYBE_ID.fullmatch(cells.keys[column])]
+        for column in dict.fromkeys([*hinted, *_label_columns(cells, free)]):
+            codes = _codes(cells.columns[column])
+            finer = _refine(seen, codes)
+            if codes.max() < rows / 2 and finer.max() - seen.max() >= 0.1 * (seen.max() + 1):
+                ids, seen = [*ids, column], finer
+    return sorted(ids, key=cells.keys.__getitem__)
+
+
+def _label_columns(cells: Cells, free: list[int]) -> list[int]:
+    texts = [column for column in free if is_text(cells.columns[column])]
+    if not texts:
+        return []
+    rows = np.linspace(0, len(cells.lines) - 1, 9).astype(int)
+    sample = pa.concat_arrays([cells.columns[column].take(rows) for column in texts])
+    labels = (matches(sample, _LABEL) & ~matches(sample, _NUMBER_IN_LETTERS)).reshape(len(texts), -1)
+    return [column for column, share in zip(texts, labels.mean(1)) if share > 0.3]
+
+
+def group_rows(cells: Cells, ids: list[int], times: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The number of each row's series, and the series' names."""
+    groups = np.zeros(len(cells.lines), np.int64)
+    for column in ids:
+        blank = pc.index(as_text(cells.columns[column]), "").as_py()
+        if blank >= 0:
+            raise InputError(f"{cells.place(blank)}: column {cells.names[column]!r} does not name the row's series")
+        groups = _refine(groups, _codes(cells.columns[column]))
+    _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+    parts = [as_text(cells.columns[column].take(firsts)).to_pylist() for column in ids]
+    names = [unicodedata.normalize("NFC", "/".join(part)) for part in zip(*parts)] or [""]
+
+    # "Oslo" and "oslo." are one series spelled in two ways, unless some such pair shares a time.
+    loose = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    merged = pd.factorize(np.array(loose, object))[0]
+    if merged.max() + 1 < len(names):
+        time_codes = pd.factorize(times)[0]
+        if _refine(merged[groups], time_codes).max() == _refine(groups, time_codes).max():
+            commonest = {merged[group]: names[group] for group in sizes.argsort(kind="stable")}
+            return merged[groups], [commonest[group] for group in range(len(commonest))]
+    return groups, names

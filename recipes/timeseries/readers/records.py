@@ -1,0 +1,176 @@
+"""Formats that hold a whole series on each line: Monash .tsf and GluonTS JSON lines."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from resilient import InputError
+from resilient.recipes.timeseries.readers.cells import column_key
+from resilient.recipes.timeseries.readers.grid import is_month_end
+from resilient.recipes.timeseries.readers.options import ReadOptions
+from resilient.recipes.timeseries.readers.text import read_text
+from resilient.recipes.timeseries.readers.timestamps import parse_times
+from resilient.recipes.timeseries.series import Collection, Frequency, Series
+
+log = logging.getLogger(__name__)
+
+
+class Record(NamedTuple):
+    place: str
+    name: str
+    start: str | None
+    values: np.ndarray
+
+
+def read_tsf(path: Path, text: str, options: ReadOptions, expected: Frequency | None) -> Collection:
+    """Lines of `@key value`, then `@data`, then `attribute:...:v1,v2,...` with "?" for a gap."""
+    attributes: list[tuple[str, str]] = []
+    header: dict[str, tuple[str, str]] = {}
+    records: list[Record] = []
+    for place, line in _lines(path, text):
+        if line.startswith("@"):
+            key, *words = line.lower().split()
+            if key == "@attribute" and len(words) == 2:
+                attributes.append((words[0], words[1]))
+            elif key == "@attribute" or "@data" in header:
+                raise InputError(f"{place}: expected `@attribute NAME TYPE`, and every @ line above @data")
+            header[key] = (" ".join(words), place)
+            continue
+        if "@data" not in header:
+            raise InputError(f"{place}: a series comes before the line @data")
+        *fields, values = line.split(":")
+        if len(fields) != len(attributes):
+            raise InputError(
+                f"{place} has {len(fields)} fields before its values, but the header has {len(attributes)}"
+            )
+        kinds = {kind: field.strip() for (_, kind), field in reversed(list(zip(attributes, fields)))}
+        named = {name: field.strip() for (name, _), field in zip(attributes, fields)}
+        name = named.get("series_name", kinds.get("string", str(len(records))))
+        records.append(Record(place, name, kinds.get("date"), _numbers(values.replace("?", "nan").split(","), place)))
+    frequency = options.frequency or (Frequency.parse(*header["@frequency"]) if "@frequency" in header else expected)
+    horizon = _horizon(*header["@horizon"]) if "@horizon" in header else None
+    return _collect(path, records, frequency, horizon, options)
+
+
+def read_json_lines(path: Path, text: str, options: ReadOptions, expected: Frequency | None) -> Collection:
+    """One object on each line, or one JSON array of them."""
+    entries: Iterable[tuple[str, Any]]
+    if text.lstrip().startswith("["):
+        entries = ((f"{path} item {n}", entry) for n, entry in enumerate(_json(text, str(path)), 1))
+    else:
+        entries = ((place, _json(line, place)) for place, line in _lines(path, text))
+    return read_gluonts(path, entries, options, expected)
+
+
+def read_gluonts(
+    path: Path, entries: Iterable[tuple[str, Any]], options: ReadOptions, expected: Frequency | None
+) -> Collection:
+    """Entries with "start", "target" and perhaps "item_id" and "freq". A target of several rows is several series."""
+    records: list[Record] = []
+    stated: Frequency | None = None
+    for number, (place, entry) in enumerate(entries):
+        entry = {column_key(key): value for key, value in entry.items()} if isinstance(entry, dict) else {}
+        if not isinstance(entry.get("target"), list):
+            raise InputError(f'{place}: expected an object with "start" and a list of numbers as "target"')
+        if entry.get("freq") is not None and options.frequency is None:
+            own = Frequency.parse(entry["freq"], place)
+            if stated not in (None, own):
+                raise InputError(f"{place}: its frequency is {own}, but earlier series have {stated}")
+            stated = own
+        name = str(next((entry[key] for key in ("itemid", "uniqueid", "id") if entry.get(key) is not None), number))
+        start = None if entry.get("start") is None else str(entry["start"])
+        values = _numbers(entry["target"], place)
+        if values.ndim == 1:
+            records.append(Record(place, name.strip(), start, values))
+        else:
+            records += [Record(place, f"{name}/{n}", start, row) for n, row in enumerate(values)]
+
+    metadata, where = _metadata(path)
+    freq = metadata.get("freq") or metadata.get("time_granularity")
+    frequency = options.frequency or stated or (Frequency.parse(freq, where) if freq else None)
+    horizon = _horizon(metadata["prediction_length"], where) if metadata.get("prediction_length") else None
+    return _collect(path, records, frequency or _frequency_of_period(records) or expected, horizon, options)
+
+
+def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip().lstrip("\ufeff")
+        if line and not line.startswith(("#", "//", "```")):
+            yield f"{path} line {number}", line
+
+
+def _json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not valid JSON: {error}") from None
+
+
+def _numbers(items: list[Any], place: str) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            values = np.array(items, np.float64).astype(np.float32)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{place}: the values are not all numbers ({str(error)[:100]})") from None
+    if values.ndim > 2:
+        raise InputError(f"{place}: the values are nested more than two deep")
+    return values
+
+
+def _horizon(value: object, place: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(value)):
+        raise InputError(f"{place}: the horizon must be a positive whole number, not {value!r}")
+    return int(str(value))
+
+
+def _metadata(path: Path) -> tuple[dict[str, Any], str]:
+    """GluonTS keeps metadata.json beside its folders train/ and test/."""
+    folder = path.resolve().parent
+    for candidate in [folder, folder.parent][: 1 + (folder.name in ("train", "test", "val", "validation"))]:
+        if (file := candidate / "metadata.json").is_file():
+            metadata = _json(read_text(file), str(file))
+            return metadata if isinstance(metadata, dict) else {}, str(file)
+    return {}, ""
+
+
+def _frequency_of_period(records: list[Record]) -> Frequency | None:
+    """A start written as a pandas period shows the frequency."""
+    for pattern, alias in [(r"\d{4}-\d\d", "M"), (r"\d{4}Q\d", "Q"), (r"\d{4}", "Y"), (r"[\d-]{10}/[\d-]{10}", "W")]:
+        if records and all(re.fullmatch(pattern, record.start or "") for record in records):
+            return Frequency.parse(alias, "start")
+    return None
+
+
+def _collect(
+    path: Path, records: list[Record], frequency: Frequency | None, horizon: int | None, options: ReadOptions
+) -> Collection:
+    season = frequency.season if frequency else None
+    undated = [record for record in records if not record.start]
+    if undated and len(undated) < len(records):
+        raise InputError(f"{undated[0].place} has no start, though other series have one")
+    if frequency is None and not undated and records:
+        log.warning("%s gives no frequency, so steps are numbered and no season is assumed. Set recipe.freq.", path)
+    if undated or not records or frequency is None:
+        return Collection([Series(record.name, record.values) for record in records], [], horizon, season)
+
+    # A year alone, and a week written as its first and last day.
+    starts = [re.sub(r"^(\d{4})$", r"\1-01", re.sub(r"^[\d-]{10}/", "", r.start or "")).strip() for r in records]
+    times = parse_times(
+        pa.array([start.encode(errors="replace") for start in starts]), options, lambda n: records[n].place
+    )
+    if not times.dated:
+        return Collection(
+            [Series(r.name, r.values, int(t)) for r, t in zip(records, times.values)], [], horizon, season
+        )
+    if frequency.unit.startswith("month"):
+        frequency = Frequency("month end" if is_month_end(times.values).all() else "month", frequency.count)
+    series = [Series(r.name, r.values, int(start), frequency, times.utc) for r, start in zip(records, times.values)]
+    return Collection(series, [], horizon, season)

@@ -1,0 +1,207 @@
+"""Dates and times as people and programs write them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from resilient import InputError
+from resilient.recipes.timeseries.readers.numbers import matches
+from resilient.recipes.timeseries.readers.options import ReadOptions
+from resilient.recipes.timeseries.series import DAY, SECOND
+
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, 9)}
+_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?$"
+_NUMBER = r"^-?\d{1,19}(\.\d*)?$"
+_CLOCK = (
+    r"(?:(?:t|,? +)(?P<hour>\d\d?)[:-](?P<minute>\d\d)(?:[:-](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?)?"
+)
+_SPELLINGS = [
+    re.compile(r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?" + date + _CLOCK)
+    for date in [
+        r"(?P<year>\d{4})[-/.年] ?(?P<month>\d\d?)[-/.月] ?(?P<day>\d\d?)[日.]?",
+        r"(?P<first>\d\d?)[-/.] ?(?P<other>\d\d?)[-/.] ?(?P<year>\d{4}|\d\d)",
+        r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[-/ ]?(?P<month>[a-z]{3,9})[.,]?[-/ ]?(?P<year>\d{4}|\d\d)",
+        r"(?P<month>[a-z]{3,9})\.? (?P<day>\d\d?)(?:st|nd|rd|th)?,? (?P<year>\d{4})",
+        r"(?P<year>\d{4})[-/ ](?P<month>[a-z]{3,9})(?:[-/ ](?P<day>\d\d?))?",
+        r"(?P<month>[a-z]{3,9})\.?[-/ ]?(?P<year>\d{4}|\d\d)",
+        r"(?P<year>\d{4})(?:[-/年]|[- ]?m)(?P<month>\d\d?)月?",
+        r"(?P<month>\d\d?)[-/](?P<year>\d{4})",
+        r"(?P<year>\d{4})[- ]?q(?P<quarter>[1-4])",
+        r"q(?P<quarter>[1-4])[- /]?(?P<year>\d{4})",
+        r"(?P<year>\d{4})[- ]?w(?P<week>\d\d?)",
+    ]
+]
+_EPOCH = datetime(1970, 1, 1)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Times(NamedTuple):
+    """`values` are microseconds since 1970 if `dated`, else step numbers. `utc` if the file gave zones."""
+
+    values: np.ndarray
+    dated: bool = True
+    utc: bool = False
+
+
+def _fields(text: str) -> dict[str, str] | None:
+    text = unicodedata.normalize("NFKC", text).strip().lower()
+    for spelling in _SPELLINGS:
+        if match := spelling.fullmatch(text):
+            fields = {key: value for key, value in match.groupdict().items() if value}
+            month = fields.get("month", "1")
+            if month.isdigit() or month in _MONTH_NUMBERS:
+                return fields
+    return None
+
+
+def looks_like_date(text: str) -> bool:
+    return _fields(text) is not None
+
+
+def parse_times(cells: pa.Array, options: ReadOptions, place: Callable[[int], str], serial: bool = False) -> Times:
+    """Read a column with no nulls. With `serial`, numbers in the range of spreadsheets' day numbers are dates."""
+    if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
+        zone = getattr(cells.type, "tz", None)
+        cells = pc.cast(cells, pa.timestamp("us", zone), safe=False)
+        instants = pc.cast(cells, pa.int64()).to_numpy()
+        return (
+            _choose_clock(pc.cast(pc.local_timestamp(cells), pa.int64()).to_numpy(), instants)
+            if zone
+            else Times(instants)
+        )
+
+    encoded = pc.dictionary_encode(pc.cast(cells, pa.large_string()))
+    texts, rows = encoded.dictionary, encoded.indices.to_numpy()
+
+    def describe(index: int) -> str:
+        return f"{place(int((rows == index).argmax()))}: {texts[index].as_py()[:60]!r}"
+
+    times = None
+    if options.date_format is None:
+        numeric = matches(texts, _NUMBER)
+        if numeric.mean() > 0.5:
+            if not numeric.all():
+                raise InputError(f"{describe(int(numeric.argmin()))} is not a number like the other times")
+            times = _from_numbers(texts.to_pylist(), serial, describe)
+        elif matches(texts, _ISO).all():
+            try:
+                times = Times(pc.cast(pc.cast(texts, pa.timestamp("us")), pa.int64()).to_numpy())
+            except pa.ArrowInvalid:
+                times = None  # The slow way names the impossible date.
+    times = times or _from_texts(texts.to_pylist(), options, describe)
+    return times._replace(values=times.values[rows])
+
+
+def _from_numbers(texts: list[str], serial: bool, describe: Callable[[int], str]) -> Times:
+    numbers = np.array(texts, np.float64)
+    low, high, whole = numbers.min(), numbers.max(), numbers % 1 == 0
+    digits = [text.partition(".")[0] for text in texts]
+    for size, layout in [(6, "%Y%m"), (8, "%Y%m%d"), (10, "%Y%m%d%H"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")]:
+        if whole.all() and 1850 * 10 ** (size - 4) <= low and high < 2200 * 10 ** (size - 4):
+            try:
+                return Times(np.array([(datetime.strptime(text, layout) - _EPOCH) // _MICROSECOND for text in digits]))
+            except ValueError:
+                break
+    if serial and low >= 10_000 and high < 80_000:
+        return Times(np.round((numbers - 25_569) * 86_400).astype(np.int64) * SECOND)
+    for per_second in (1, 1e3, 1e6, 1e9):
+        if 3e8 * per_second <= low and high < 5e9 * per_second:
+            return Times(np.round(numbers / per_second * 1000).astype(np.int64) * 1000, utc=True)
+    usable = whole & (np.abs(numbers) < 1e15)
+    if not usable.all():
+        raise InputError(f"{describe(int(usable.argmin()))} is neither a date nor a whole step number")
+    return Times(numbers.astype(np.int64), dated=False)
+
+
+def _from_texts(texts: list[str], options: ReadOptions, describe: Callable[[int], str]) -> Times:
+    dayfirst = options.dayfirst
+    if dayfirst is None and options.date_format is None:
+        dayfirst = _day_comes_first(texts, describe)
+    wall, offsets, zoned = np.zeros(len(texts), np.int64), np.zeros(len(texts), np.int64), np.zeros(len(texts), bool)
+    for index, text in enumerate(texts):
+        try:
+            if options.date_format is None:
+                moment, offset = _moment(text, bool(dayfirst))
+            else:
+                moment = datetime.strptime(text, str(options.date_format))
+                moment, offset = moment.replace(tzinfo=None), moment.utcoffset()
+        except (ValueError, re.error) as error:
+            raise InputError(
+                f"{describe(index)} is not a date ({str(error)[:100]}). Correct it, or give its layout, "
+                "as in recipe.date_format=%d.%m.%Y."
+            ) from None
+        wall[index] = (moment - _EPOCH) // _MICROSECOND
+        if offset is not None:
+            offsets[index], zoned[index] = offset // _MICROSECOND, True
+    if zoned.any() and not zoned.all():
+        raise InputError(f"{describe(int(zoned.argmin()))} has no time zone, though other times have one")
+    if options.date_format is None:
+        _refuse_two_centuries(texts, wall, describe)
+    return _choose_clock(wall, wall - offsets) if zoned.any() else Times(wall)
+
+
+def _day_comes_first(texts: list[str], describe: Callable[[int], str]) -> bool:
+    unclear = None
+    for index in np.flatnonzero(matches(pa.array(texts), r"^\D*\pN\pN?[-/.]")):
+        fields = _fields(texts[index]) or {}
+        if "first" in fields:
+            first, other = int(fields["first"]), int(fields["other"])
+            if max(first, other) > 12:
+                return first > 12
+            if unclear is None and first != other:
+                unclear = int(index)
+    if unclear is not None:
+        raise InputError(
+            f"{describe(unclear)} is ambiguous: it may start with the day or the month, and no other date decides. "
+            "Set recipe.dayfirst=true or recipe.dayfirst=false."
+        )
+    return False
+
+
+def _moment(text: str, dayfirst: bool) -> tuple[datetime, timedelta | None]:
+    """The wall-clock time, and its offset from UTC if it has one."""
+    fields = _fields(text)
+    if fields is None:
+        raise ValueError("unknown spelling")
+    if "first" in fields:
+        fields["day"], fields["month"] = (fields["first"], fields["other"])[:: 1 if dayfirst else -1]
+    year, month = int(fields["year"]), fields.get("month", str(3 * int(fields.get("quarter", 1)) - 2))
+    if len(fields["year"]) == 2:
+        year += 1900 if year >= 69 else 2000
+    if "week" in fields:
+        return datetime.fromisocalendar(year, int(fields["week"]), 1), None
+    hour, minute, second = (int(fields.get(key, 0)) for key in ("hour", "minute", "second"))
+    if "half" in fields:
+        hour = hour % 12 + 12 * (fields["half"] == "pm")
+    if minute > 59 or second > 60 or (hour, minute, second) > (24, 0, 0):
+        raise ValueError("no such time of day")
+    moment = datetime(min(year, 9998), _MONTH_NUMBERS.get(month) or int(month), int(fields.get("day", 1)))
+    moment += timedelta(hours=hour, minutes=minute, seconds=second + float("0." + fields.get("fraction", "0")))
+    zone = fields.get("zone")
+    if zone is None or zone.isalpha():
+        return moment, None if zone is None else timedelta()
+    return moment, timedelta(hours=int(zone[:3]), minutes=int(zone[0] + (zone[3:].lstrip(":") or "0")))
+
+
+def _refuse_two_centuries(texts: list[str], wall: np.ndarray, describe: Callable[[int], str]) -> None:
+    """Two-digit years 68 and 69 are read as 2068 and 1969, which would cut a series in two."""
+    latest = int(wall.argmax())
+    if np.ptp(wall) > 80 * 365 * DAY and len((_fields(texts[latest]) or {}).get("year", "")) == 2:
+        raise InputError(f"{describe(latest)} has a two-digit year of unclear century. Write years with four digits.")
+
+
+def _choose_clock(wall: np.ndarray, instants: np.ndarray) -> Times:
+    """Days and months follow the wall clock across daylight saving; hours follow UTC."""
+    if not (wall % DAY).any() or (np.ptp(wall % DAY) == 0 and np.ptp(instants % DAY) > 0):
+        return Times(wall, utc=np.array_equal(wall, instants))
+    return Times(instants, utc=True)
