@@ -118,9 +118,8 @@ class Laplace(NamedTuple):
         return cls(outputs[..., :1], MIN_WIDTH + F.softplus(outputs[..., 1:]))
 
     def log_density(self, x: Tensor) -> Tensor:
-        """The log-density at `x` (batch, horizon, points). A power tail from 20 widths bounds the gradient."""
-        distance = (x - self.centre).abs() / self.width
-        return -distance.clamp_max(20) - 20 * (distance.clamp_min(20) / 20).log() - torch.log(2 * self.width)
+        """The log-density at `x` (batch, horizon, points), in the same shape."""
+        return -(x - self.centre).abs() / self.width - torch.log(2 * self.width)
 
     def quantiles(self, levels: Tensor) -> Tensor:
         """Quantiles (batch, horizon, levels)."""

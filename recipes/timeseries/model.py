@@ -16,6 +16,8 @@ HEAD_OUTPUTS = {"mixture": 12, "point": 2}
 HEAD_WIDTH = 16
 # After a flat context, any change at all is millions of deviations away. The loss sees it at this distance.
 MAX_DEVIATIONS = 1e3
+# Past this many nats, a value's loss grows as a logarithm, so that an outlier cannot dominate the gradient.
+SURPRISE = 10.0
 
 
 def context_statistics(values: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +57,9 @@ class Forecast(NamedTuple):
         missing = ~(observed & target.isfinite())
         standard = ((target.float() - self.mean) / self.scale).masked_fill(missing, 0.0)
         log_density = self.distribution.log_density(standard.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)[..., None])
-        return -log_density[..., 0].masked_fill(missing, 0.0).sum(-1) / (~missing).sum(-1).clamp_min(1)
+        nats = -log_density[..., 0].masked_fill(missing, 0.0)
+        tempered = nats.clamp_max(SURPRISE) + SURPRISE * (nats.clamp_min(SURPRISE) / SURPRISE).log()
+        return tempered.sum(-1) / (~missing).sum(-1).clamp_min(1)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """Quantiles (batch, horizon, levels) in the data's units."""
@@ -99,7 +103,7 @@ class Forecaster(nn.Module):
         super().__init__()
         self.context, self.horizon, self.patch, self.head = context, horizon, patch, head
         self.embed = nn.Linear(2 * patch, width)
-        self.mask_token = nn.Parameter(0.02 * torch.randn(width))
+        self.mask_token = nn.Parameter(0.5 * torch.randn(width))
         self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.read_out = nn.Linear(width, patch * HEAD_OUTPUTS[head])

@@ -6,7 +6,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ TIME_NAMES = (
     *("timestamp", "datetime", "date", "ds", "time", "period", "datum", "fecha", "dt", "ts", "timeidx", "timeindex"),
     *("timestep", "step", "t", "year", "quarter", "month", "week", "day", "hour"),
 )
+CHUNK_CHARACTERS = 1 << 20
 _HEAD_LINES = 100
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
@@ -118,38 +119,55 @@ def delimited_cells(path: Path, text: str, time_column: str | None) -> Cells:
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}") from None
     header = _find_header(path, rows, {*TIME_NAMES, column_key(time_column or "date")})
+    # One column to spare, so that a row with a cell too many is seen and named, and never shifted.
     width = max(map(len, rows[header:])) + 1
 
-    body = text[sum(map(len, head[:header])) :].encode()
-    try:
-        # The first line sets the width, so that a row with a cell too many is seen and named, and never shifted.
-        frame = pd.read_csv(
-            io.BytesIO((separator * width + "\n").encode() + body),
-            sep=separator,
-            header=None,
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-        )
-    except pd.errors.ParserError as error:
-        found = re.search(r"(line|row) (\d+)", str(error))
-        line = f" line {header + int(found[2]) - (found[1] == 'line')}" if found else ""
-        problem = "a quote is never closed" if "EOF inside" in str(error) else "it has more cells than the header"
-        raise InputError(f"{path}{line}: {problem}") from None
-    spans_lines = len(frame) < body.count(b"\n") + 1 + (not body.endswith(b"\n"))
-    del body
-    columns = [
-        pc.utf8_trim_whitespace(pa.array(column.to_numpy()[1:], pa.large_string())) for _, column in frame.items()
-    ]
-    lines = np.arange(len(frame) - 1) + header + 1
-    if spans_lines:
-        breaks = sum(column.str.count("\n").to_numpy()[1:] for _, column in frame.items())
-        lines += np.cumsum(breaks) - breaks
+    pieces: list[list[pa.Array]] = [[] for _ in range(width)]
+    numbers = []
+    for cells, lines in _chunks(path, text, sum(map(len, head[:header])), header + 1, separator, width):
+        flat = pc.utf8_trim_whitespace(pa.array(cells.ravel("F"), pa.large_string()))
+        for n, column in enumerate(pieces):
+            column.append(flat.slice(n * len(lines), len(lines)))
+        numbers.append(lines)
+    columns, lines = [pa.concat_arrays(column) for column in pieces], np.concatenate(numbers)
     names = [column[0].as_py() for column in columns]
     names[0] = names[0].lstrip("#\ufeff ")
     return Cells(path, names, [column[1:] for column in columns], lines[1:], separator)
+
+
+def _chunks(
+    path: Path, text: str, start: int, line: int, separator: str, width: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Text cells (rows, width) and their rows' line numbers, in pieces: as Python strings they take 60 bytes each."""
+    usual = size = max(CHUNK_CHARACTERS, 5000 * width)
+    while start < len(text):
+        end = text.find("\n", start + size) + 1 or len(text)
+        chunk = text[start:end].removesuffix("\n") + "\n"
+        try:
+            cells = pd.read_csv(
+                io.BytesIO(f"{separator * (width - 1)}\n{chunk}".encode()),  # The first line sets the width.
+                sep=separator,
+                header=None,
+                dtype=object,
+                na_filter=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+            ).to_numpy()[1:]
+        except pd.errors.ParserError as error:
+            in_quotes = "EOF inside" in str(error)
+            if in_quotes and end < len(text):
+                size *= 2
+                continue
+            found = re.search(r"(?:line|row) (\d+)", str(error))
+            where = f" line {line + int(found[1]) - 2 + in_quotes}" if found else ""
+            problem = "a quote is never closed" if in_quotes else "it has more cells than the header"
+            raise InputError(f"{path}{where}: {problem}") from None
+        heights = np.ones(len(cells), np.int64)
+        if len(cells) < chunk.count("\n"):
+            heights += ["".join(row).count("\n") for row in cells]
+        yield cells, line + np.cumsum(heights) - heights
+        start, line, size = end, line + int(heights.sum()), usual
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
@@ -171,7 +189,8 @@ def _find_header(path: Path, rows: list[list[str]], time_names: set[str]) -> int
     enough = min(2, usual[0][0])
     named, full = None, None
     for number, row in enumerate(rows):
-        if filled[number] < enough:
+        unnamed_index = len(row) > 1 and not row[0] and row[1]
+        if filled[number] < enough and not unnamed_index:
             continue
         cells = [cell for cell in row[:50] + row[-50:] if cell]
         dates, numbers = sum(map(looks_like_date, cells)), sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
