@@ -10,7 +10,7 @@ recipe:
   max_seconds: 120.0
   cache_features: true
   fold_text: false
-  select_by: loss
+  select_by: soft_error  # or loss, wer, cer
   sample_rate: 16000
   n_fft: 512
   hop_length: 160
@@ -26,6 +26,9 @@ recipe:
   kernel_size: 15
   dropout: 0.1
   time_stretch: 0.1
+  edge_trim: 0.0
+  frequency_warp: 0.04
+  equaliser: 0.15
   frequency_masks: 2
   frequency_mask_share: 0.15
   time_masks: 2

@@ -8,16 +8,18 @@ recipe:
   n_mels: 40
   f_max: 4000.0
   subsampling: 2  # The shortest clips have 15 frames, and "three" needs 6 steps.
-  layers: 4
-  gating_width: 128
+  gating_width: 96
   time_stretch: 0.2
-  time_mask_share: 0.12
+  edge_trim: 0.15
+  frequency_mask_share: 0.2
+  time_mask_share: 0.15
 runner:
-  max_train_steps: 4000
-  train_batch_size: 32
-  learning_rate: 3.0e-3
-  lr_warmup_steps: 300
-  validation_steps: 500
-  checkpointing_steps: 500
+  max_train_steps: 8000
+  train_batch_size: 16
+  lr_warmup_steps: 500
+  validation_steps: 2000
+  checkpointing_steps: 1000
 ema:
-  decay: 0.995
+  decay: 0.998
+optimizer:
+  weight_decay: 0.1

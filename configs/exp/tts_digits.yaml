@@ -9,7 +9,7 @@ recipe:
   f_max: 4000.0
   reduction: 3
 runner:
-  max_train_steps: 3000
+  max_train_steps: 2500
   train_batch_size: 16
   validation_steps: 500
   checkpointing_steps: 500

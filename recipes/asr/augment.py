@@ -1,11 +1,15 @@
-"""SpecAugment (Park et al., 2019), with a change of tempo in place of its time warp."""
+"""SpecAugment (Park et al., 2019), with changes of tempo and voice in place of its time warp."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 from torch import Tensor
 
 from resilient.recipes.asr.options import Options
+
+_EQUALISER_TERMS = 5
 
 
 def spec_augment(mel: Tensor, lengths: Tensor, options: Options) -> Tensor:
@@ -16,6 +20,34 @@ def spec_augment(mel: Tensor, lengths: Tensor, options: Options) -> Tensor:
     return mel.masked_fill(bands[:, None, :] | times[:, :, None], 0)
 
 
+def change_voice(mel: Tensor, options: Options) -> Tensor:
+    """Shifts the bands of standardised (batch, frames, n_mels), as another throat would, and colours them."""
+    batch, _, n_mels = mel.shape
+    bands = torch.arange(n_mels, device=mel.device)
+    warp = 1 + options.frequency_warp * (2 * torch.rand(batch, 1, 1, device=mel.device) - 1)
+    mel = _interpolate(mel, (bands * warp).clamp(max=n_mels - 1).expand_as(mel), dim=2)
+    ripples = torch.cos(torch.arange(_EQUALISER_TERMS, device=mel.device)[:, None] * bands * math.pi / n_mels)
+    gains = options.equaliser * torch.randn(batch, _EQUALISER_TERMS, 1, device=mel.device)
+    return mel + (gains * ripples).sum(1, keepdim=True)
+
+
+def stretch(mel: Tensor, lengths: Tensor, shortest: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Trims the ends of each utterance of (batch, frames, n_mels), and resamples it to at least `shortest` frames."""
+    tempo, head, tail = torch.rand(3, len(lengths), device=lengths.device)
+    head, kept = head * options.edge_trim, 1 - (head + tail) * options.edge_trim
+    stretched = torch.maximum((lengths * kept * (1 + options.time_stretch * (2 * tempo - 1))).round().long(), shortest)
+    # The size comes from the shape, so that nothing is read back from the device.
+    steps = torch.arange(math.ceil(mel.shape[1] * (1 + options.time_stretch)), device=mel.device)
+    progress = head[:, None] + steps * (kept / (stretched - 1).clamp(min=1))[:, None]
+    positions = progress.clamp(max=1) * (lengths - 1).clamp(min=0)[:, None]
+    return _interpolate(mel, positions[..., None].expand(-1, -1, mel.shape[2]), dim=1), stretched.clamp(max=len(steps))
+
+
+def _interpolate(values: Tensor, positions: Tensor, dim: int) -> Tensor:
+    before, after = values.gather(dim, positions.long()), values.gather(dim, positions.ceil().long())
+    return before + (after - before) * positions.frac()
+
+
 def _spans(lengths: Tensor, size: int, count: int, share: float) -> Tensor:
     """Shape (batch, size), true within `count` random spans."""
     draws = torch.rand(2, len(lengths), count, 1, device=lengths.device)
@@ -23,17 +55,3 @@ def _spans(lengths: Tensor, size: int, count: int, share: float) -> Tensor:
     starts = (draws[1] * (lengths[:, None, None] - widths + 1)).floor()
     positions = torch.arange(size, device=lengths.device)
     return ((positions >= starts) & (positions < starts + widths)).any(1)
-
-
-def stretch(mel: Tensor, lengths: Tensor, shortest: Tensor, amount: float) -> tuple[Tensor, Tensor]:
-    """Resamples each utterance of (batch, frames, n_mels) to within `amount` of its length, and at least `shortest`."""
-    factors = 1 + amount * (2 * torch.rand(len(lengths), device=lengths.device) - 1)
-    stretched = torch.maximum((lengths * factors).round().long(), shortest)
-    # The size comes from the shape, so that nothing is read back from the device.
-    steps = torch.arange(round(mel.shape[1] * (1 + amount)) + 1, device=mel.device)
-    last = (lengths - 1).clamp(min=0)[:, None]
-    positions = torch.minimum(steps * (last / (stretched - 1).clamp(min=1)[:, None]), last)[..., None]
-    before, after = (
-        mel.gather(1, p.long().expand(-1, -1, mel.shape[2])) for p in (positions.floor(), positions.ceil())
-    )
-    return torch.lerp(before, after, positions.frac().to(mel.dtype)), stretched.clamp(max=len(steps))

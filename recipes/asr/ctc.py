@@ -16,8 +16,10 @@ def steps_needed(tokens: Tensor, lengths: Tensor) -> Tensor:
 
 
 def ctc_loss(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
-    """The mean over utterances of the negative log-likelihood per character."""
-    return torch.nn.functional.ctc_loss(log_probs.float().transpose(0, 1), tokens, lengths, token_lengths)
+    """Each utterance's negative log-likelihood per character, of shape (batch,)."""
+    by_time = log_probs.float().transpose(0, 1)
+    losses = torch.nn.functional.ctc_loss(by_time, tokens, lengths, token_lengths, reduction="none")
+    return losses / token_lengths.clamp(min=1)
 
 
 def greedy_decode(log_probs: Tensor, lengths: Tensor, vocabulary: Vocabulary) -> list[str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from resilient.recipes.asr.augment import spec_augment
+from resilient.recipes.asr.augment import change_voice, spec_augment
 from resilient.recipes.asr.options import Options
 from resilient.recipes.audio.layers import MaskedConv, SelfAttention, length_mask, masked_mean, sinusoids
 
@@ -98,7 +98,7 @@ class Recogniser(nn.Module):
         """Log-mel (batch, frames, n_mels) to fp32 log-probabilities (batch, steps, vocabulary), with their lengths."""
         mel = _standardise(mel, length_mask(lengths, mel.shape[1]))
         if self.training:
-            mel = spec_augment(mel, lengths, self.options)
+            mel = spec_augment(change_voice(mel, self.options), lengths, self.options)
         x, lengths = self.subsampling(mel, lengths)
         x = x + sinusoids(0, x.shape[1], x.shape[2], x.device)
         mask = length_mask(lengths, x.shape[1])

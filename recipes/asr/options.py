@@ -11,7 +11,7 @@ from resilient.recipes.audio.options import SpeechOptions, at_least_zero, one_of
 @dataclass(frozen=True)
 class Options(SpeechOptions):
     fold_text: bool = False
-    select_by: str = one_of("loss", "wer", "cer")
+    select_by: str = one_of("soft_error", "loss", "wer", "cer")
     mixer: str = one_of("summary", "attention")
     layers: int = 3
     subsampling: int = one_of(4, 2)
@@ -19,6 +19,9 @@ class Options(SpeechOptions):
     gating_width: int = 192
     kernel_size: int = 15
     time_stretch: float = at_least_zero(0.1, below=1)
+    edge_trim: float = at_least_zero(0.0, below=0.5)
+    frequency_warp: float = at_least_zero(0.04, below=1)
+    equaliser: float = at_least_zero(0.15)
     frequency_masks: int = at_least_zero(2)
     frequency_mask_share: float = at_least_zero(0.15, below=1)
     time_masks: int = at_least_zero(2)

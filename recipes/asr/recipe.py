@@ -53,19 +53,22 @@ def _too_long(subsampling: int, text: str, frames: int) -> str | None:
 
 def _loss(options: Options, model: nn.Module, batch: Batch) -> Tensor:
     mel, lengths = batch["mel"], batch["mel_lengths"]
-    if model.training and options.time_stretch:
+    if model.training:
         shortest = (steps_needed(batch["tokens"], batch["token_lengths"]) - 1) * options.subsampling + 1
-        mel, lengths = stretch(mel, lengths, shortest, options.time_stretch)
+        mel, lengths = stretch(mel, lengths, shortest, options)
     log_probs, lengths = model(mel, lengths)
-    return ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"])
+    return ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"]).mean()
 
 
 def _evaluate(vocabulary: Vocabulary, model: nn.Module, batch: Batch) -> dict[str, Any]:
     """The error rates are against the whole transcript, with any characters that the model cannot write."""
     log_probs, lengths = model(batch["mel"], batch["mel_lengths"])
     heard = greedy_decode(log_probs, lengths, vocabulary)
+    losses = ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"])
     return {
-        "loss": ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"]),
+        "loss": losses.mean(),
+        # On a small set the error rates tie, and one confident mistake rules the loss. This does neither.
+        "soft_error": (1 - torch.exp(-losses)).mean(),
         "wer": _errors(jiwer.process_words(batch["text"], heard)),
         "cer": _errors(jiwer.process_characters(batch["text"], heard)),
     }

@@ -57,9 +57,9 @@ def _read_file(path: Path) -> Iterator[Entry]:
         raise InputError(f"{path} is an archive. Unpack it first.")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise InputError(f"{path} is not a text file. Save it as CSV in UTF-8.")
-    if path.name in ("wav.scp", "text", "segments"):
+    if path.name.lower() in ("wav.scp", "text", "segments"):
         return read_kaldi(path.parent)
-    if path.name.endswith(".trans.txt"):
+    if path.name.lower().endswith(".trans.txt"):
         return read_librispeech(path)
     if next(read_lines(path), None) is None:
         raise InputError(f"{path} is empty")
@@ -73,7 +73,7 @@ def _read_folder(folder: Path) -> Iterator[Entry]:
     for name in _USUAL_INDEXES:
         if name in files:
             return _read_file(files[name])
-    if transcripts := [path for path in files_under(folder) if path.name.endswith(".trans.txt")]:
+    if transcripts := [path for path in files_under(folder) if path.name.lower().endswith(".trans.txt")]:
         return (entry for transcript in transcripts for entry in read_librispeech(transcript))
     indexes = [path for name, path in files.items() if name.endswith(_INDEX_SUFFIXES)]
     if len(indexes) == 1:

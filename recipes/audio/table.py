@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -42,12 +43,34 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in read_lines(path) if line.strip(DELIMITERS + ' "'))
 
 
+def _records(path: Path, delimiter: str) -> Iterator[tuple[int, str]]:
+    """Joins the lines of a quoted cell that holds line breaks.
+
+    The closing quotation mark must come before any delimiter, which no line that starts an entry has.
+    """
+    opens = re.compile(rf'[{delimiter}]"(?:[^"]|"")*$')
+    closes = re.compile(rf'(?:[^"{delimiter}]|"")+"(?:[{delimiter}]|$)')
+    pending: list[tuple[int, str]] = []
+    for number, line in _filled_lines(path):
+        if pending and closes.match(line):
+            number, line = pending[0][0], "\n".join([*(text for _, text in pending), line])
+            pending = []
+        elif pending and delimiter not in line:
+            pending.append((number, line))
+            continue
+        yield from pending
+        pending = [(number, line)] if opens.search(line) else []
+        if not pending:
+            yield number, line
+    yield from pending
+
+
 def _with_header(path: Path, delimiter: str, names: list[str], header: int, find: AudioFinder) -> Iterator[Entry]:
     used = [name for name in names if name in AUDIO_FIELDS + TEXT_FIELDS]
     if repeated := [name for name in used if used.count(name) > 1]:
         raise InputError(f"{path}:{header} names the column {repeated[0]!r} twice")
     width = max(index for index, name in enumerate(names) if name) + 1
-    for number, line in _filled_lines(path):
+    for number, line in _records(path, delimiter):
         if number <= header:
             continue
         try:
@@ -62,7 +85,7 @@ def _with_header(path: Path, delimiter: str, names: list[str], header: int, find
 
 def _without_header(path: Path, delimiter: str, find: AudioFinder) -> Iterator[Entry]:
     rows: list[tuple[int, list[str]] | Refused] = []
-    for number, line in _filled_lines(path):
+    for number, line in _records(path, delimiter):
         try:
             if not line.lower().startswith(("#", "sep=")):
                 rows.append((number, _cells(line, delimiter, 3)))
@@ -95,7 +118,7 @@ def _third_column_is_speaker(table: list[list[str]]) -> bool:
 
 
 def _cells(line: str, delimiter: str, width: int) -> list[str]:
-    """Splits one line. A quotation mark never carries a cell over to the next line.
+    """Splits one record.
 
     LJSpeech and Common Voice do not quote, and their texts hold bare quotation marks. A spreadsheet that saves
     the same file does quote, so quoting counts only where the line shows it.
@@ -106,8 +129,8 @@ def _cells(line: str, delimiter: str, width: int) -> list[str]:
             unquoted = next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
         except csv.Error:
             if delimiter in ",;":
-                raise ValueError("has a quoted cell that does not end on its line") from None
+                raise ValueError("has a quoted cell that does not end") from None
         else:
-            if delimiter in ",;" or line.startswith('"') or '""' in line or len(unquoted) <= width < len(cells):
+            if delimiter in ",;" or re.search(r'^"|""|\n', line) or len(unquoted) <= width < len(cells):
                 cells = unquoted
     return [cell.strip() for cell in cells]

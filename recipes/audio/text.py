@@ -6,8 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-# Control characters, and the invisible ones that editors leave behind. Joiners stay: some scripts spell with them.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# What terminals and editors leave behind. Joiners stay, since some scripts spell with them.
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f]")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 

@@ -34,6 +34,7 @@ def build(
         collate=collate,
         val_data=splits.val,
         test_data=splits.test,
+        select_by="mel",  # The stop term overfits long before the spectrograms do.
         lengths=splits.train.lengths,
         preview=partial(preview, splits),
         predict=predict,

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from resilient import InputError
 from resilient.recipes.asr import build
-from resilient.recipes.asr.augment import spec_augment, stretch
+from resilient.recipes.asr.augment import change_voice, spec_augment, stretch
 from resilient.recipes.asr.ctc import ctc_loss, greedy_decode
 from resilient.recipes.asr.model import Recogniser, SummaryMixing
 from resilient.recipes.asr.options import Options
@@ -97,6 +97,15 @@ def test_error_rates_count_edits_over_the_whole_reference(trained):
     assert (metrics["wer"], metrics["cer"]) == ((3, 5), (6, 12))
 
 
+def test_the_loss_is_per_character_and_the_soft_error_is_bounded(trained):
+    # Three steps of four equally likely tokens. Six of the 64 paths spell "a", and five spell "ab".
+    batch = {"tokens": torch.tensor([[1, 0], [1, 2]]), "token_lengths": torch.tensor([1, 2]), "text": ["a", "ab"]}
+    uniform = torch.full((2, 3, 4), math.log(1 / 4)), torch.tensor([3, 3])
+    metrics = trained.evaluate(lambda *inputs: uniform, batch | {"mel": None, "mel_lengths": None})
+    assert metrics["loss"] == pytest.approx((math.log(64 / 6) + math.log(64 / 5) / 2) / 2)
+    assert metrics["soft_error"] == pytest.approx(1 - (6 / 64 + math.sqrt(5 / 64)) / 2)
+
+
 @pytest.mark.parametrize("mixer", ["summary", "attention"])
 @pytest.mark.parametrize("subsampling", [2, 4])
 def test_an_output_depends_on_neither_padding_nor_batch_mates(mixer, subsampling):
@@ -124,7 +133,7 @@ def test_gradients_are_finite_for_flat_one_frame_and_empty_utterances(mixer, dty
     mel[0] = math.log(1e-5)
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
         log_probs, steps = model(mel, torch.tensor([12, 1, 12, 0]))
-        loss = ctc_loss(log_probs, steps, torch.ones(4, 2, dtype=torch.long), torch.tensor([1, 1, 2, 0]))
+        loss = ctc_loss(log_probs, steps, torch.ones(4, 2, dtype=torch.long), torch.tensor([1, 1, 2, 0])).mean()
     loss.backward()
     assert log_probs.dtype == torch.float32 and log_probs.isfinite().all() and loss.isfinite()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
@@ -157,10 +166,21 @@ def test_augmentation_stays_within_each_utterance():
     masked = spec_augment(torch.ones(100, 100, 1), lengths, options)[..., 0] == 0
     assert (masked[0::2].sum(1).max(), masked[0::2, 20:].sum()) == (4, 0) and 15 < masked[1::2].sum(1).max() <= 20
     ramps = torch.arange(100.0).expand(100, 100)[..., None]
-    stretched, new_lengths = stretch(ramps, lengths, torch.ones_like(lengths), 0.2)
+    stretched, new_lengths = stretch(ramps, lengths, torch.ones_like(lengths), Options(time_stretch=0.2))
     assert 80 <= new_lengths[1::2].min() < 90 < 110 < new_lengths[1::2].max() <= 120
     for ramp, old, new in zip(stretched, lengths, new_lengths):
         torch.testing.assert_close(ramp[:new, 0], torch.linspace(0, old - 1, new))
+
+
+def test_trimming_and_a_change_of_voice_stay_within_their_limits():
+    torch.manual_seed(0)
+    ramps, lengths = torch.arange(101.0).expand(50, 101), torch.full((50,), 101)
+    trimmed, kept = stretch(ramps[..., None], lengths, lengths * 0, Options(time_stretch=0, edge_trim=0.1))
+    assert 8 < trimmed[:, 0].max() <= 10 and 90 <= trimmed[torch.arange(50), kept - 1].min() < 92
+    warped = change_voice(ramps[:, None], Options(frequency_warp=0.1, equaliser=0))[:, 0, 50]
+    assert 45 <= warped.min() < 47 and 53 < warped.max() <= 55
+    coloured = change_voice(torch.zeros(50, 2, 40), Options())
+    assert torch.equal(coloured[:, 0], coloured[:, 1]) and 0.1 < coloured.std() < 0.4
 
 
 def test_the_presets_hold_valid_options_and_the_small_one_lists_the_defaults():

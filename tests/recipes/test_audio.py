@@ -175,7 +175,7 @@ def test_griffin_lim_gives_audio_with_the_spectrogram_it_was_given():
 
 
 def test_texts_that_look_alike_are_spelled_alike():
-    assert tidy(" cafe\u0301\u00a0 l\u2019e\u00adau\t") == "café l'eau"
+    assert tidy("\x1b[32m cafe\u0301\u00a0 l\u2019e\u00adau\t") == "café l'eau"
     assert fold("'Don't,' हिन्दी said-he。") == "don't हिन्दी said he"
     vocabulary = Vocabulary(["真a", "b"])
     assert (len(vocabulary), vocabulary.encode("b?真"), vocabulary.decode([1, 0, 3])) == (4, [2, 3], "a真")

@@ -80,6 +80,11 @@ def test_an_unclosed_quote_stays_on_its_line(home):
     assert [clip.text for clip in read(home, "m.csv", 'a|"one\nb|two"\na|"three"\n')] == ['"one', 'two"', '"three"']
 
 
+def test_a_quoted_cell_may_hold_line_breaks(home):
+    pairs = [("a.wav", 'one\n2\n"three"'), ("b.wav", "four\nfive")]
+    assert read(home, "m.csv", spreadsheet(pairs, delimiter="|")) == clips(home, pairs)
+
+
 def test_paths_may_start_from_a_parent_folder(folder):
     assert read(folder, "lists/2024/m.json", MANIFEST) == clips(folder)
 
