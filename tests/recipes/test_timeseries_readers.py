@@ -198,6 +198,11 @@ def test_options_and_other_layouts_give_the_right_values(read, text, options, ex
     assert summary(read(text, **options)) == {"a": expected}
 
 
+def test_a_line_may_be_longer_than_the_csv_module_allows_a_cell(read):
+    names = [f"{n:0>1000}" for n in range(140)]
+    assert [one.name for one in read(f"date,{','.join(names)}\n2024-01-01{',1' * 140}\n").series] == names
+
+
 def test_rows_and_line_numbers_survive_reading_in_pieces(read, monkeypatch):
     monkeypatch.setattr("resilient.recipes.timeseries.readers.cells.CHUNK_CHARACTERS", 1)
     text = "t,a,note\n" + "".join(f'{n},{n},"two\nlines"\n' for n in range(5000))
@@ -222,6 +227,13 @@ def test_several_id_and_value_columns_name_their_series(read):
     found = summary(read("store,item,t,sold,price\n" + rows))
     assert len(found) == 8
     assert found["7/2/sold"] == ("1", "1 step", [2, 4, 6])
+
+
+def test_part_numbers_name_series_but_quantities_do_not(read):
+    rows = "".join(f"{t},{t % 2},{part}\n" for part in (101, 102) for t in range(6))
+    assert list(summary(read("t,sold,part\n" + rows))) == ["101", "102"]
+    with pytest.raises(InputError, match="repeats the timestamp"):
+        read("t,sold,paid\n" + "".join(f"{n // 2},{n % 2},{n}\n" for n in [*range(12), 0, 5]))
 
 
 def test_names_that_differ_in_case_stay_apart_if_they_share_a_time(read):

@@ -113,11 +113,8 @@ def _from_pandas(column: pd.Series) -> pa.Array:
 def delimited_cells(path: Path, text: str, time_column: str | None) -> Cells:
     """Find the separator and the header, and split the rest into columns."""
     head = [match[0] for match, _ in zip(re.finditer(r"[^\n]*\n?", text), range(_HEAD_LINES))]
-    try:
-        separator = max("\t;|,", key=lambda separator: _agreement(_split(head, separator)))
-        rows = _split(head, separator)
-    except csv.Error as error:
-        raise InputError(f"{path} cannot be read as a table: {error}") from None
+    separator = max("\t;|,", key=lambda separator: _agreement([_split(line, separator) for line in head]))
+    rows = [_split(line, separator) for line in head]
     header = _find_header(path, rows, {*TIME_NAMES, column_key(time_column or "date")})
     # One column to spare, so that a row with a cell too many is seen and named, and never shifted.
     width = max(map(len, rows[header:])) + 1
@@ -170,9 +167,12 @@ def _chunks(
         start, line, size = end, line + int(heights.sum()), usual
 
 
-def _split(lines: list[str], separator: str) -> list[list[str]]:
-    rows = (next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), []) for line in lines)
-    return [[cell.strip() for cell in row] for row in rows]
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # With the wrong separator, a long line is one cell, which may pass the module's limit.
+        return [line]
+    return [cell.strip() for cell in cells]
 
 
 def _agreement(rows: list[list[str]]) -> int:

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
 def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> list[Series]:
     """`expected` is the frequency to take when the rows are too few to show their own."""
-    order = np.lexsort((rows.times.values, rows.groups))
+    order = _sorting_order(rows.groups, rows.times.values)
     groups, times = rows.groups[order], rows.times.values[order]
     opens = np.concatenate([[True], groups[1:] != groups[:-1]])
     firsts = np.flatnonzero(opens)
@@ -90,6 +90,14 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
         for group, first in enumerate(firsts.tolist())
         for column, name in enumerate(rows.names[group])
     ]
+
+
+def _sorting_order(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """By group, then time, then row. Sorting one packed integer takes a fraction of the time of `lexsort`."""
+    ranks, distinct = pd.factorize(times, sort=True)
+    if (int(groups.max()) + 1) * len(distinct) * len(times) >= 2**63:
+        return np.lexsort((times, groups))
+    return np.sort((groups * len(distinct) + ranks) * len(times) + np.arange(len(times))) % len(times)
 
 
 def is_month_end(times: np.ndarray) -> np.ndarray:

@@ -26,8 +26,13 @@ def _codes(column: pa.Array) -> np.ndarray:
 
 
 def _refine(codes: np.ndarray, more: np.ndarray) -> np.ndarray:
-    """Number the distinct pairs."""
-    return pd.factorize(codes * (more.max() + 1) + more)[0]
+    """Number the distinct pairs. Where most pairs occur, a table of them is much faster than hashing."""
+    pairs = codes * (more.max() + 1) + more
+    if pairs.max() >= 4 * len(pairs):
+        return pd.factorize(pairs)[0]
+    occurs = np.zeros(pairs.max() + 1, bool)
+    occurs[pairs] = True
+    return pairs if occurs.all() else (occurs.cumsum() - 1)[pairs]
 
 
 def find_id_columns(cells: Cells, free: list[int], times: np.ndarray, options: ReadOptions) -> list[int]:
@@ -50,7 +55,21 @@ def find_id_columns(cells: Cells, free: list[int], times: np.ndarray, options: R
             finer = _refine(seen, codes)
             if codes.max() < rows / 2 and finer.max() - seen.max() >= 0.1 * (seen.max() + 1):
                 ids, seen = [*ids, column], finer
+    if seen.max() + 1 <= 0.6 * rows:
+        ids += _numbered_series(cells, [column for column in free if column not in ids], seen)
     return sorted(ids, key=cells.keys.__getitem__)
+
+
+def _numbered_series(cells: Cells, free: list[int], seen: np.ndarray) -> list[int]:
+    """A column of whole numbers, such as part numbers, that makes the rows distinct with about as few as it takes."""
+    needed = np.bincount(seen).max()
+    for column in free if 1 < len(free) <= 50 else []:
+        if matches(as_text(cells.columns[column][:20]), r"^\d+$").all():
+            codes = _codes(cells.columns[column])
+            few = codes.max() < min(2 * needed, len(seen) / 3)
+            if few and _refine(seen, codes).max() + 1 >= 0.99 * len(seen):
+                return [column]
+    return []
 
 
 def _label_columns(cells: Cells, free: list[int]) -> list[int]:
@@ -71,8 +90,10 @@ def group_rows(cells: Cells, ids: list[int], times: np.ndarray) -> tuple[np.ndar
         if blank >= 0:
             raise InputError(f"{cells.place(blank)}: column {cells.names[column]!r} does not name the row's series")
         groups = _refine(groups, _codes(cells.columns[column]))
-    _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
-    parts = [as_text(cells.columns[column].take(firsts)).to_pylist() for column in ids]
+    sizes = np.bincount(groups)
+    examples = np.zeros_like(sizes)
+    examples[groups] = np.arange(len(groups))
+    parts = [as_text(cells.columns[column].take(examples)).to_pylist() for column in ids]
     names = [unicodedata.normalize("NFC", "/".join(part)) for part in zip(*parts)] or [""]
 
     # "Oslo" and "oslo." are one series spelled in two ways, unless some such pair shares a time.
