@@ -68,7 +68,7 @@ def _evaluate(vocabulary: Vocabulary, model: nn.Module, batch: Batch) -> dict[st
     return {
         "loss": losses.mean(),
         # On a small set the error rates tie, and one confident mistake rules the loss. This does neither.
-        "soft_error": (1 - torch.exp(-losses)).mean(),
+        "soft_error": (1 - (-losses).exp()).mean(),
         "wer": _errors(jiwer.process_words(batch["text"], heard)),
         "cer": _errors(jiwer.process_characters(batch["text"], heard)),
     }
