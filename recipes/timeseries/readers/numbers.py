@@ -43,11 +43,11 @@ def parse_numbers(
     """
     odd = ~matches(cells, _PLAIN)
     if odd.any():
-        cells = pc.replace_with_mask(cells, pa.array(odd), _tidy(cells.filter(odd)))
+        cells = pc.replace_with_mask(cells, pa.array(odd), _tidy(cells.filter(pa.array(odd))))
     fits = {style: matches(cells, pattern) for style, pattern in _STYLES.items()}
     style = decimal or _decimal_style(cells, fits, point_by_default, place)
 
-    numbers = cells.filter(fits[style])
+    numbers = cells.filter(pa.array(fits[style]))
     if style == "comma":
         numbers = pc.replace_substring(pc.replace_substring(numbers, ".", ""), ",", ".")
     elif odd.any():

@@ -85,7 +85,7 @@ def _values(cells: Cells, columns: list[int], options: ReadOptions) -> tuple[lis
             elif (
                 options.value_columns is not None
                 or 4 * np.count_nonzero(~np.isnan(values)) >= np.count_nonzero(words)
-                or matches(cells.columns[column].filter(words), _NUMBER_WITH_UNIT).mean() > 0.5
+                or matches(cells.columns[column].filter(pa.array(words)), _NUMBER_WITH_UNIT).mean() > 0.5
             ):
                 index = n * rows + int(words.argmax())
                 raise InputError(
