@@ -34,13 +34,13 @@ recipe:
   time_masks: 2
   time_mask_share: 0.05
 runner:
-  max_train_steps: 800
+  max_train_steps: 1000
   train_batch_size: 8
   learning_rate: 2.0e-3
   lr_scheduler: cosine
   lr_warmup_steps: 100
-  validation_steps: 200
-  checkpointing_steps: 200
+  validation_steps: 250
+  checkpointing_steps: 250
   num_workers: 0
 ema:
   decay: 0.99

@@ -26,15 +26,15 @@ recipe:
   dropout: 0.1
   prenet_dropout: 0.5
   stop_weight: 5.0
-  guided_attention_weight: 1.0
+  guided_attention_weight: 2.0
   guided_attention_sigma: 0.2
 runner:
-  max_train_steps: 1500
+  max_train_steps: 1000
   train_batch_size: 8
   learning_rate: 2.0e-3
   lr_scheduler: cosine
   lr_warmup_steps: 100
-  validation_steps: 500
+  validation_steps: 250
   checkpointing_steps: 250
   num_workers: 0
 ema:

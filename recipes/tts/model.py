@@ -86,7 +86,8 @@ class TransformerTTS(nn.Module):
         """Ends each text with token 0, so that attention has somewhere to go when the text is spoken."""
         tokens = nn.functional.pad(tokens * length_mask(lengths, tokens.shape[1]), (0, 1))
         mask = length_mask(lengths + 1, tokens.shape[1])
-        x = self.encoder_positions(self.encoder_prenet(self.embedding(tokens), mask))
+        x = self.embedding(tokens)
+        x = self.encoder_positions(x + self.encoder_prenet(x, mask))
         for layer in self.encoder:
             x = layer(x, mask)
         return self.encoder_norm(x), mask

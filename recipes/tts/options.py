@@ -21,5 +21,5 @@ class Options(SpeechOptions):
     postnet_width: int = 48
     postnet_layers: int = 3
     stop_weight: float = 5.0
-    guided_attention_weight: float = at_least_zero(1.0)
+    guided_attention_weight: float = at_least_zero(2.0)
     guided_attention_sigma: float = 0.2

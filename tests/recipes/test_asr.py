@@ -148,6 +148,12 @@ def test_a_target_is_left_out_exactly_when_ctc_cannot_spell_it(tmp_path):
     assert recipe.loss(recipe.model, recipe.collate(list(recipe.train_data) * 20)).isfinite()
 
 
+def test_validation_may_be_in_a_script_that_training_never_showed(manifest, tmp_path):
+    recipe = build(manifest, write_corpus(tmp_path, ["xy"], ["aa"]), **TINY)
+    metrics = recipe.evaluate(recipe.model.eval(), recipe.collate(list(recipe.val_data)))
+    assert metrics["loss"].isfinite() and metrics["cer"][0] >= metrics["cer"][1] == 2
+
+
 def test_fold_text_drops_case_and_punctuation(tmp_path):
     manifest = write_corpus(tmp_path, ["Ab, b!"], ["aaaa"])
     assert build(manifest, **TINY).metadata["characters"] == " !,Ab"

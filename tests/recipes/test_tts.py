@@ -111,7 +111,7 @@ def test_each_term_of_the_loss_matches_a_calculation_by_hand():
     prediction = Prediction(mel + 3, mel - 2, torch.tensor([[0.0, math.log(3)]]), backwards)
     terms = tts_loss(Options(reduction=2), lambda *inputs: prediction, batch)
     stop, attention = (math.log(2) - 5 * math.log(3 / 4)) / 2, 1 - math.exp(-(0.5**2) / (2 * 0.2**2))
-    expected = {"loss": 5 + stop + attention, "mel": 2, "stop": stop, "attention": attention}
+    expected = {"loss": 5 + stop + 2 * attention, "mel": 2, "stop": stop, "attention": attention}
     assert {name: value.item() for name, value in terms.items()} == pytest.approx(expected)
 
 
