@@ -1,6 +1,21 @@
 """Training that finishes with a good model, or stops early with a good checkpoint and the reason."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from resilient.errors import InputError, TrainingStopped
 from resilient.trainer.recipe import Audio, Image, Recipe, Table
 
-__all__ = ["Audio", "Image", "InputError", "Recipe", "Table", "TrainingStopped"]
+if TYPE_CHECKING:
+    from resilient.guard.events import Event
+    from resilient.guard.guard import Guard, Report
+
+__all__ = ["Audio", "Event", "Guard", "Image", "InputError", "Recipe", "Report", "Table", "TrainingStopped"]
+_NEED_TORCH = {"Event": "resilient.guard.events", "Guard": "resilient.guard.guard", "Report": "resilient.guard.guard"}
+
+
+def __getattr__(name: str) -> Any:
+    """torch takes seconds to import, and the report command has no use for it."""
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module 'resilient' has no attribute {name!r}")
+    return getattr(import_module(_NEED_TORCH[name]), name)

@@ -4,6 +4,10 @@
 class InputError(ValueError):
     """A user's option or file is wrong. The commands print the message as one line, with no traceback."""
 
+    exit_code = 2
+
 
 class TrainingStopped(RuntimeError):
     """No remedy helped. The model holds the last trusted weights; the message gives the diagnosis and what to try."""
+
+    exit_code = 3

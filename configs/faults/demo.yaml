@@ -1,0 +1,4 @@
+# A bad sample, a NaN gradient and a wrecked update.
+nan_samples: [3]
+nan_gradient: [0.2]
+wrecked_update: [0.4]

@@ -1,0 +1,119 @@
+"""python -m resilient.check +exp=asr recipe.data=train.jsonl: list every bad sample, before training."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from resilient import factory
+from resilient.config import run_command
+from resilient.guard import rng
+from resilient.guard.experiments import bisect, describe
+from resilient.guard.level import Limits
+from resilient.guard.passes import split_loss
+from resilient.trainer.loading import Reader, is_iterable, sample_namer, to_device
+from resilient.trainer.recipe import Recipe
+from resilient.trainer.settings import Settings
+from resilient.trainer.stream import MAX_FAILURES_IN_A_ROW
+from resilient.trainer.validation import evaluating
+
+
+def _samples(dataset: Any, most: int) -> Iterator[tuple[int, Any, Exception | None]]:
+    """An iterable dataset may be endless, so it is read only as far as the run would."""
+    stream, failures = iter(dataset) if is_iterable(dataset) else None, 0
+    for index in range(len(dataset) if stream is None else most):
+        try:
+            sample = dataset[index] if stream is None else next(stream)
+        except StopIteration:
+            return
+        except Exception as error:
+            yield index, None, error
+            if stream is not None and (failures := failures + 1) >= MAX_FAILURES_IN_A_ROW:
+                return
+        else:
+            failures = 0
+            yield index, sample, None
+
+
+class _Scan:
+    """Each sample goes through the dataset, the collate function and the untrained model."""
+
+    def __init__(self, recipe: Recipe, dataset: Any, held_out: bool, device: torch.device) -> None:
+        self.recipe, self.reader, self.device = recipe, Reader(dataset, recipe.collate), device
+        self.measure = recipe.evaluate if held_out else None
+        self.limits = Limits()
+
+    def loss(self, samples: list[Any]) -> float:
+        batch = to_device(self.reader.collate(samples, 0), self.device)
+        if self.measure is None:
+            return float(split_loss(self.recipe.loss(self.recipe.model, batch))[0])
+        values = self.measure(self.recipe.model, batch).values()
+        return 0 * sum(
+            float(torch.as_tensor(value[0] if isinstance(value, tuple) else value).sum()) for value in values
+        )
+
+    def fault(self, samples: list[Any]) -> str | None:
+        try:
+            loss = self.loss(samples)
+        except Exception as error:
+            return describe(error)
+        if not math.isfinite(loss):
+            return "its loss is not finite"
+        return f"its loss is absurd ({loss:.3g})" if self.limits.exceeded(loss, len(samples), 0) else None
+
+    def guilty(self, pairs: list[tuple[int, Any]]) -> Iterator[tuple[int, str]]:
+        samples = [sample for _, sample in pairs]
+        if self.limits == Limits() and (sound := sorted(self.loss([s]) for s in samples[:9] if not self.fault([s]))):
+            typical = sound[(len(sound) - 1) // 2]
+            self.limits = Limits(typical, max(abs(typical), 1.0))
+        rows = list(range(len(samples)))
+        while rows and (together := self.fault([samples[row] for row in rows])):
+            found = bisect(rows, lambda group: self.fault([samples[row] for row in group]) is not None)
+            reasons = {row: self.fault([samples[row]]) or together for row in found}
+            reasons = reasons or {rows[i]: why for i, why in self.reader.misfits([samples[r] for r in rows]).items()}
+            if not reasons:
+                yield (
+                    pairs[rows[0]][0],
+                    f"the batch that starts with it fails, though no sample does alone ({together})",
+                )
+                return
+            yield from ((pairs[row][0], reason) for row, reason in reasons.items())
+            rows = [row for row in rows if row not in reasons]
+
+
+def _check(settings: Settings, _: Any) -> int:
+    runner = settings.runner
+    device = torch.device("cuda" if torch.cuda.is_available() and runner.device != "cpu" else "cpu")
+    rng.seed(settings.seed)
+    recipe = factory.build_recipe(settings.recipe)
+    recipe.model.to(device)
+    most = runner.max_train_steps * runner.train_batch_size * runner.gradient_accumulation_steps * runner.num_processes
+    bad = seen = len(recipe.left_out)
+    for name, reason in recipe.left_out:
+        print(f"left out: {name}: {reason}")
+    for split, dataset in {"train": recipe.train_data, "val": recipe.val_data, "test": recipe.test_data}.items():
+        if dataset is None:
+            continue
+        scan, name_of = _Scan(recipe, dataset, split != "train", device), sample_namer(dataset)
+        total = None if is_iterable(dataset) else len(dataset)
+        progress = iter(tqdm(_samples(dataset, most), split, total, unit="sample", mininterval=0.5))
+        with evaluating(recipe.model):
+            while chunk := list(itertools.islice(progress, runner.train_batch_size)):
+                found = [(index, describe(error)) for index, _, error in chunk if error]
+                found += scan.guilty([(index, sample) for index, sample, error in chunk if not error])
+                for index, reason in sorted(found):
+                    label = f" ({name_of(index)})" if name_of(index) != str(index) else ""
+                    tqdm.write(f"{split} sample {index}{label}: {reason}")
+                bad, seen = bad + len(found), seen + len(chunk)
+    print(f"{bad} of {seen} samples are bad." if bad else f"All {seen} samples are sound.")
+    return int(bad > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(_check))

@@ -1,0 +1,102 @@
+"""The Hydra edge: a command line in, checked settings out, and any mistake as one line."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from resilient import factory
+from resilient.command import run_plainly
+from resilient.errors import InputError
+from resilient.faults import Faults
+from resilient.guard.clipping import POLICIES, make_clip
+from resilient.options import parse, unknown
+from resilient.trainer.console import set_up_logging
+from resilient.trainer.settings import Settings
+
+log = logging.getLogger("resilient")
+
+
+def _register_defaults() -> None:
+    """The dataclasses are the one place for defaults."""
+    store = ConfigStore.instance()
+    store.store(name="resilient_defaults", node={**Settings().plain(), "faults": asdict(Faults())})
+    for name, policy in POLICIES.items():
+        store.store(group="clip", name=name, node={"name": name, **asdict(policy())})
+
+
+def _rewritten(argument: str) -> str:
+    """An appended `+exp=` would be merged last, over `runner=`; as a plain choice it keeps its place before it.
+
+    Keys of the optimizer need no `+`, since they are checked against its signature.
+    """
+    argument = re.sub(r"^\+{1,2}(exp|faults)=", r"\1=", argument)
+    return re.sub(r"^(optimizer\.\w+=)", r"++\1", argument)
+
+
+def _settings(config: DictConfig) -> Settings:
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    typed = [override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task]
+    settings = parse(Settings, values)
+    if "optimizer._target_" in typed:  # an exp's options for AdamW do not bind another optimizer
+        known = factory.accepted_keys(factory.locate(settings.optimizer["_target_"], "optimizer._target_"))
+        for key in factory.options_of(settings.optimizer):
+            if known is not None and key not in known and f"optimizer.{key}" not in typed:
+                del settings.optimizer[key]
+    make_clip(settings.clip)
+    parse(Faults, settings.faults, "faults.")
+    factory.check_recipe(settings.recipe)
+    return settings
+
+
+def _one_line(error: BaseException) -> str:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        return str(unknown("choice", f"{group}={name}", (f"{group}={option}" for option in error.options)))
+    if match := re.match(r"Could not override '(.*?)'", text):
+        key, node = match[1], getattr(error.__cause__, "parent_node", None)
+        if node is None:
+            return f"unknown key {key}; --help lists the keys"
+        prefix = "".join(f"{part}." for part in str(getattr(error.__cause__, "full_key", key)).split(".")[:-1])
+        found = str(unknown("key", key, (prefix + str(name) for name in node)))
+        return found + (f" (++{key} adds a new one)" if prefix == "recipe." else "")
+    if "grammar" in text:
+        return f"an override cannot be parsed ({text.splitlines()[0]}); quote a value as in key='\"a, b\"'"
+    return " ".join(text.split())
+
+
+def run_command(command: Callable[[Settings, Any], int]) -> int:
+    """Call `command(settings, hydra_config)` for the job, or each job of a sweep; the worst exit code."""
+    codes: list[int] = []
+
+    def job(config: DictConfig) -> None:
+        if not any(code > 128 for code in codes):  # a signal ends the whole sweep
+            codes.append(run_plainly(lambda: command(_settings(config), HydraConfig.get())))
+
+    set_up_logging()
+    _register_defaults()
+    sys.argv[1:] = map(_rewritten, sys.argv[1:])
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    os.environ["HYDRA_MAIN_MODULE"] = "resilient.config"
+    try:
+        hydra.main(config_path="configs", config_name="config", version_base="1.3")(job)()
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        log.error("error: %s", _one_line(error))
+        return InputError.exit_code
+    except KeyboardInterrupt:
+        return 130
+    return max(codes, default=0)

@@ -1,0 +1,118 @@
+"""Turns the `recipe` and `optimizer` nodes of a config into objects, and checks them without building."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra._internal.utils import _locate
+from hydra.utils import instantiate
+
+from resilient.errors import InputError
+from resilient.options import unknown
+from resilient.trainer.recipe import Recipe
+
+
+def locate(target: Any, key: str) -> Callable[..., Any]:
+    try:
+        found = _locate(str(target))
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__
+        missing = isinstance(cause, ModuleNotFoundError) and f"{target}.".startswith(f"{cause.name}.")
+        if cause and not missing and not isinstance(cause, AttributeError):
+            raise cause from None  # the module is there, and has a bug of its own
+        raise InputError(f"{key}={target} cannot be imported; check its spelling and PYTHONPATH") from None
+    if not callable(found):
+        raise InputError(f"{key}={target} is not a function or a class")
+    return found
+
+
+def accepted_keys(function: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
+    """None if it takes any."""
+    parameters = dict(inspect.signature(function).parameters)
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
+
+
+def options_of(node: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key != "_target_"}
+
+
+def check_recipe(node: Mapping[str, Any]) -> None:
+    if not node.get("_target_"):
+        raise InputError("no recipe is chosen; add +exp=tts (see --help), or ++recipe._target_=my_project.build")
+    function = locate(node["_target_"], "recipe._target_")
+    if (known := accepted_keys(function)) is not None:
+        for key in options_of(node).keys() - known.keys():
+            raise unknown("key", f"recipe.{key}", (f"recipe.{name}" for name in known))
+    for name, parameter in inspect.signature(function).parameters.items():
+        named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if named and parameter.default is parameter.empty and name not in node:
+            raise InputError(f"{node['_target_']} needs a value: add ++recipe.{name}=...")
+
+
+def _built(value: Any) -> Any:
+    """Hydra builds nested targets."""
+    return instantiate(value, _convert_="all") if "'_target_'" in repr(value) else value
+
+
+def build_recipe(node: Mapping[str, Any]) -> Recipe:
+    options = {key: _built(value) for key, value in options_of(node).items()}
+    recipe = locate(node["_target_"], "recipe._target_")(**options)
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"recipe._target_={node['_target_']} must return a Recipe, not a {type(recipe).__name__}")
+    return recipe
+
+
+def build_optimizer(node: Mapping[str, Any], parameters: list[torch.nn.Parameter], rate: float) -> Any:
+    kind = locate(node["_target_"], "optimizer._target_")
+    options = {key: tuple(v) if isinstance(v, list) else v for key, v in options_of(node).items() if v is not None}
+    fusable = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+    if kind in (torch.optim.AdamW, torch.optim.Adam) and fusable and "foreach" not in options:
+        options.setdefault("fused", True)
+    return kind(parameters, lr=rate, **options)
+
+
+def check_optimizer(node: Mapping[str, Any], rate: float) -> None:
+    if "lr" in node:
+        raise InputError("optimizer.lr is not used; set runner.learning_rate")
+    kind = locate(node.get("_target_"), "optimizer._target_")
+    if (known := accepted_keys(kind)) is not None:
+        for key in (key for key, value in options_of(node).items() if value is not None and key not in known):
+            raise unknown("key", f"optimizer.{key}", (f"optimizer.{name}" for name in list(known)[2:]))
+    if str(node["_target_"]).startswith("torch.optim."):
+        try:
+            # Optimizer.__init__ would import torch._dynamo, which takes seconds; the checks come before it.
+            build_optimizer(node, [], rate)
+        except (ValueError, TypeError, IndexError) as error:
+            if "empty parameter list" not in str(error):
+                raise InputError(f"optimizer: {error}") from error
+
+
+def targets_in(node: Any) -> list[str]:
+    if isinstance(node, Mapping):
+        return [str(node["_target_"])] * ("_target_" in node) + targets_in(list(node.values()))
+    return [target for item in node for target in targets_in(item)] if isinstance(node, list) else []
+
+
+def require_trust(targets: list[str], source: Path) -> None:
+    """A run folder may name a shipped recipe or the user's own code, but not, say, `os.system`."""
+    installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+    for target in targets:
+        top, module = target.partition(".")[0], target.rpartition(".")[0]
+        spec = find_spec(top) if top.isidentifier() and top not in sys.stdlib_module_names else None
+        places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+        own = places and not any(Path(place).resolve().is_relative_to(root) for place in places for root in installed)
+        if spec is None and top not in sys.stdlib_module_names:
+            raise InputError(f"{source} names {target}, which cannot be imported; check PYTHONPATH")
+        if target.startswith("resilient.recipes.") or (own and top != "resilient"):
+            # An attribute path can lead out of a module, as in my_project.os.system.
+            home = str(getattr(locate(target, "target"), "__module__", ""))
+            if f"{home}.".startswith("resilient.recipes." if top == "resilient" else f"{top}.") and module:
+                continue
+        raise InputError(f"{source} names {target}, which is no shipped recipe and not your own code; --trust runs it")

@@ -1,0 +1,166 @@
+"""Gradient clipping. A policy sees finite norms of applied updates only."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from resilient.options import above, at_least, between, parse, unknown
+
+
+@dataclass
+class NoClip:
+    def limit(self, norm: float) -> float | None:
+        """The largest norm allowed for this update, which is then remembered."""
+        return None
+
+    def apply(self, module: nn.Module, parameters: list[nn.Parameter], norm: float) -> float | None:
+        limit = self.limit(norm)
+        if limit is not None and norm + 1e-6 > limit * (1 - 1e-6):  # below this, torch would multiply by exactly 1
+            torch.nn.utils.clip_grads_with_norm_(parameters, limit, torch.tensor(norm, dtype=_norm_dtype(parameters)))
+        return limit
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """State that another policy left is ignored, so that `clip` may change on a resume."""
+
+
+def _norm_dtype(parameters: list[nn.Parameter]) -> torch.dtype:
+    kinds = {p.dtype.to_real() for p in parameters}
+    return kinds.pop() if len(kinds) == 1 else torch.float32
+
+
+@dataclass
+class NormClip(NoClip):
+    max_norm: float = above(0, 1.0)
+
+    def limit(self, norm: float) -> float:
+        return self.max_norm
+
+
+@dataclass
+class ZClip(NoClip):
+    """Clips a norm whose z-score passes `threshold` to mean + threshold² · deviation / z."""
+
+    decay: float = between(0, 1, 0.97)
+    threshold: float = above(0, 2.5)
+    warmup_steps: int = at_least(1, 25)
+    patience: int = at_least(2, 10)  # this many clips in a row are a lasting rise, and become the statistics
+
+    def __post_init__(self) -> None:
+        self.mean: float | None = None
+        self.variance = 0.0
+        self.run: list[float] = []  # the warm-up, and later the present run of clipped norms
+
+    def limit(self, norm: float) -> float | None:
+        if self.mean is None:
+            return self._warm_up(norm)
+        deviation = max(math.sqrt(self.variance), 0.01 * self.mean)
+        z = (norm - self.mean) / deviation
+        limit = self.mean + self.threshold * deviation * (self.threshold / z if z > self.threshold else 1)
+        if norm > 0:  # a run of zeros would drag the limit to nothing
+            kept = min(norm, limit)
+            self.mean = self.decay * self.mean + (1 - self.decay) * kept
+            self.variance = self.decay * self.variance + (1 - self.decay) * (kept - self.mean) ** 2
+            self.run = [*self.run, norm] if z > self.threshold else []
+            if len(self.run) >= self.patience:
+                self._restart()
+        return limit
+
+    def _warm_up(self, norm: float) -> float | None:
+        limit = 100 * statistics.median(self.run) if self.run else None
+        if norm > 0:
+            self.run.append(norm)
+            if len(self.run) >= self.warmup_steps:
+                self._restart()
+        return limit
+
+    def _restart(self) -> None:
+        cap = 100 * statistics.median(self.run)
+        norms = [min(norm, cap) for norm in self.run]
+        self.mean, self.variance, self.run = statistics.fmean(norms), statistics.pvariance(norms), []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean, "variance": self.variance, "run": list(self.run)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "mean" in state:
+            self.mean, self.variance, self.run = state["mean"], state["variance"], list(state["run"])
+
+
+@dataclass
+class AutoClip(NoClip):
+    """Clips to a percentile of the last `history` norms, this one included."""
+
+    percentile: float = between(0, 100, 10.0)
+    history: int = at_least(1, 1000)
+
+    def __post_init__(self) -> None:
+        self.load_state_dict({})
+
+    def limit(self, norm: float) -> float | None:
+        if norm > 0:
+            if len(self.norms) == self.history:
+                del self._sorted[bisect.bisect_left(self._sorted, self.norms.popleft())]
+            self.norms.append(norm)
+            bisect.insort(self._sorted, norm)
+        if not self.norms:
+            return None
+        position = self.percentile / 100 * (len(self._sorted) - 1)
+        low, high = self._sorted[math.floor(position)], self._sorted[math.ceil(position)]
+        return low + (high - low) * (position % 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"norms": list(self.norms)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.norms: deque[float] = deque(state.get("norms", [])[-self.history :])
+        self._sorted = sorted(self.norms)
+
+
+@dataclass
+class AdaptiveClip(NoClip):
+    """AGC: clips each output unit's gradient to `ratio` times the norm of its weights."""
+
+    ratio: float = above(0, 0.01)
+    eps: float = above(0, 1e-3)
+
+    def __post_init__(self) -> None:
+        self._transposed: set[int] | None = None
+
+    @torch.no_grad()
+    def apply(self, module: nn.Module, parameters: list[nn.Parameter], norm: float) -> None:
+        if self._transposed is None:
+            kinds = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+            self._transposed = {id(p) for m in module.modules() if isinstance(m, kinds) for p in m.parameters()}
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                unit = int(id(parameter) in self._transposed)
+                axes = [axis for axis in range(parameter.ndim) if axis != unit] if parameter.ndim > 1 else None
+                weight, size = (
+                    torch.linalg.vector_norm(t.to_dense(), dim=axes, keepdim=True) for t in (parameter, gradient)
+                )
+                limit = self.ratio * weight.clamp(min=self.eps)
+                gradient.mul_(torch.where(size > limit, limit / size, 1.0))
+
+
+POLICIES = {"zclip": ZClip, "autoclip": AutoClip, "agc": AdaptiveClip, "norm": NormClip, "none": NoClip}
+
+
+def make_clip(choice: str | Mapping[str, Any] | None) -> NoClip:
+    """`choice` is a policy's name, or its keys with the name under "name"."""
+    options = dict(choice) if isinstance(choice, Mapping) else {"name": choice or "none"}
+    name = str(options.pop("name", "zclip"))
+    if name not in POLICIES:
+        raise unknown("clip", name, POLICIES)
+    return parse(POLICIES[name], options, "clip.")

@@ -1,0 +1,69 @@
+"""An exponential moving average of the trained weights and of normalisation statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from resilient.guard.weights import Weights
+
+
+class Ema:
+    """Kept in fp32 at least, since a bf16 average never moves at a decay of 0.999. `decay=None` keeps none."""
+
+    def __init__(self, weights: Weights, decay: float | None) -> None:
+        self.weights, self.decay = weights, decay
+        self.average: dict[str, torch.Tensor] = {}
+
+    def _live(self) -> dict[str, torch.Tensor]:
+        return {**self.weights.trained, **self.weights.buffers.named(self.weights.buffers.statistics)}
+
+    @torch.no_grad()
+    def adopt(self) -> None:
+        """Start an average for each tensor that has none. One that holds an infinite mask cannot be averaged."""
+        for name, tensor in self._live().items() if self.decay is not None else ():
+            if name not in self.average and not tensor.sum().isinf():
+                self.average[name] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """`step` counts the update just made."""
+        if self.decay is not None and self.average:
+            live, share = self._live(), 1 - min(self.decay, (1 + step) / (10 + step))
+            averages, sources = [], []
+            for name, average in self.average.items():
+                if (tensor := live[name]).dtype == average.dtype:
+                    averages.append(average)
+                    sources.append(tensor)
+                else:
+                    average.lerp_(tensor.to(average.dtype), share)
+            if averages:
+                torch._foreach_lerp_(averages, sources, share)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model computes with the averages. Storage is swapped, not copied."""
+        live = self._live()
+        own = {name: live[name].data for name in self.average}
+        for name, average in self.average.items():
+            live[name].data = average.to(own[name].dtype)
+        try:
+            yield
+        finally:
+            for name, data in own.items():
+                live[name].data = data
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.average)
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.adopt()
+        live = self._live()
+        for name, average in self.average.items():
+            source = state.get(name, live[name])
+            if source.data_ptr() != average.data_ptr():
+                average.copy_(source)

@@ -1,0 +1,132 @@
+"""Which floating-point type forward runs in, and the dynamic loss scale that fp16 needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from resilient.errors import InputError
+from resilient.options import above, at_least
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
+
+
+def resolve(name: str, device_type: str, bf16: bool) -> str:
+    """The precision that `name` means on a device, given whether bf16 may be used there."""
+    if name == "auto":
+        return "fp32" if device_type in ("cpu", "mps") else "bf16" if bf16 else "fp16"
+    if name not in DTYPES:
+        raise InputError(f"precision must be one of auto, {', '.join(DTYPES)}, not {name!r}")
+    if name == "bf16" and not bf16:
+        raise InputError(
+            f"precision=bf16, but this {device_type} device has no bf16 or recovery.allow_bf16 rules it out; "
+            "use precision=fp16 or precision=auto"
+        )
+    return name
+
+
+def autocast(name: str, device_type: str) -> AbstractContextManager[Any]:
+    return nullcontext() if name == "fp32" else torch.autocast(device_type, DTYPES[name])
+
+
+@contextmanager
+def _upcast(device_type: str) -> Iterator[None]:
+    """Autocast to fp32, which also widens weights that are stored in half precision."""
+    with torch.autocast(device_type, torch.float16):
+        torch.set_autocast_dtype(device_type, torch.float32)  # the constructor accepts only half types
+        yield
+
+
+class Precision:
+    def __init__(self, name: str | None, accelerator: Accelerator, module: nn.Module, allow_bf16: bool) -> None:
+        if name is None and accelerator.mixed_precision == "fp8":
+            raise InputError("Guard cannot protect fp8 yet: its scaling state is not rewound; use bf16")
+        self.module, self.device_type = module, accelerator.device.type
+        self.bf16 = allow_bf16 and has_bf16(accelerator.device)
+        # accelerator.prepare() bakes its autocast into forward, where an outer one cannot override it.
+        self._baked = accelerator.mixed_precision if "_original_forward" in vars(module) else None
+        followed = accelerator.mixed_precision if accelerator.native_amp else "fp32"
+        self.asked = self.name = followed if name is None else resolve(name, self.device_type, self.bf16)
+
+    def wider(self) -> list[str]:
+        """What to try, in order, when the present precision fails."""
+        return {"fp16": ["bf16", "fp32"] if self.bf16 else ["fp32"], "bf16": ["fp32"], "fp32": []}[self.name]
+
+    def context(self, name: str) -> AbstractContextManager[Any]:
+        """Wraps the loss function."""
+        if self._baked:
+            return nullcontext() if name == self._baked else self._rebaked(name)
+        return self._cast(name)
+
+    def _cast(self, name: str) -> AbstractContextManager[Any]:
+        widened = name == "fp32" and self.asked != "fp32"
+        return _upcast(self.device_type) if widened else autocast(name, self.device_type)
+
+    @contextmanager
+    def _rebaked(self, name: str) -> Iterator[None]:
+        from accelerate.utils import convert_to_fp32
+
+        attributes = vars(self.module)
+        baked = attributes["forward"]
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with self._cast(name):
+                return convert_to_fp32(attributes["_original_forward"](*args, **kwargs))
+
+        attributes["forward"] = forward
+        try:
+            yield
+        finally:
+            attributes["forward"] = baked
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"asked": self.asked, "name": self.name}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["asked"] == self.asked and state["name"] != self.asked:  # a new request wins over an old fallback
+            self.name = state["name"] if state["name"] in self.wider() + [self.name] else "fp32"
+
+
+@dataclass
+class LossScale:
+    """Falls after `hysteresis` backward overflows, doubles after `growth_steps` clean updates."""
+
+    initial: float = above(0, 2.0**16)
+    floor: float = above(0, 1.0)
+    growth_steps: int = at_least(1, 2000)
+    hysteresis: int = at_least(1, 2)
+
+    def __post_init__(self) -> None:
+        self.value = max(self.initial, self.floor)
+        self.overflows = self.clean = 0
+
+    def overflowed(self, working: float) -> None:
+        """Backward overflowed at `value`, and passed at `working`."""
+        self.overflows, self.clean = self.overflows + 1, 0
+        if self.overflows >= self.hysteresis:
+            self.value, self.overflows = max(working, self.floor), 0
+
+    def passed(self) -> None:
+        self.clean += 1
+        if self.clean >= self.growth_steps:
+            self.value, self.overflows, self.clean = min(2 * self.value, max(self.initial, 2.0**32)), 0, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "overflows": self.overflows, "clean": self.clean}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value, self.overflows, self.clean = max(state["value"], self.floor), state["overflows"], state["clean"]

@@ -1,0 +1,116 @@
+"""Drives DDP's reducer so that a rank always sends every bucket, whatever became of its forward or backward."""
+
+# DDP inspects the annotations of its hook, so they must not be postponed here.
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from resilient.guard.ranks import Ranks
+
+
+class Traffic:
+    """What this rank has sent in the current backward."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.squares: list[torch.Tensor] = []  # each bucket's squared norm, before other ranks' values mix in
+        self.pending: list[torch.futures.Future[torch.Tensor]] = []
+        self.complete = False
+
+
+def _send(traffic: Traffic, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    flat = bucket.buffer()
+    square = flat.dot(flat) if flat.dtype == torch.float32 else torch.linalg.vector_norm(flat).float().square()
+    future = dist.all_reduce(flat.div_(traffic.ranks.size), async_op=True).get_future().then(lambda f: f.value()[0])
+    traffic.squares.append(square)
+    traffic.pending.append(future)
+    traffic.complete = bucket.is_last()
+    traffic.ranks.entered += 1
+    return future
+
+
+class Reducer:
+    """Forward runs with no collective in it, so that one rank can fail or experiment alone.
+
+    The reducer is switched on for the last backward of a window only, and overlaps with it as usual.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, ranks: Ranks) -> None:
+        self.ddp, self.ranks = ddp, ranks
+        self.traffic = Traffic(ranks)
+        self.parameters: list[torch.nn.Parameter] = []
+        self.unused: list[int] = []  # positions in `parameters` that got no gradient in this window
+        self._reached: list[torch.Tensor] = []
+        self._hooks: list[Any] = []
+
+    def rebuild(self) -> None:
+        """Give DDP a fresh reducer. Collective."""
+        ddp = self.ddp
+        ddp._remove_autograd_hooks()
+        for hook in self._hooks:
+            hook.remove()
+        del ddp.reducer, ddp.logger  # frees the old buckets before the new ones are made
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            DistributedDataParallel.__init__(
+                ddp,
+                ddp.module,
+                device_ids=ddp.device_ids,
+                broadcast_buffers=False,  # one flat block: a buffer of another size would land in its neighbours
+                init_sync=False,
+                bucket_cap_mb=None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20,
+                gradient_as_bucket_view=ddp.gradient_as_bucket_view,
+            )
+        ddp.register_comm_hook(self.traffic, _send)
+        self.parameters = [p for p in ddp._module_parameters if p.requires_grad]
+        self._hooks = [p.register_post_accumulate_grad_hook(self._reached.append) for p in self.parameters]
+        # DDP lays its buckets out after the first backward, with a collective. Settling that now keeps it out of
+        # forward, and gives a resumed run the same order of summation as one that never stopped.
+        self.open()
+        self.ranks.call(self._offer_zeros, self.parameters)
+        self.ranks.call(ddp.reducer._rebuild_buckets)
+        ddp.zero_grad()
+
+    @contextmanager
+    def silent(self) -> Iterator[None]:
+        previous, self.ddp.require_backward_grad_sync = self.ddp.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.ddp.require_backward_grad_sync = previous
+            self._reached.clear()
+
+    def reset(self) -> None:
+        self.traffic.squares, self.traffic.pending, self.traffic.complete = [], [], False
+        self.unused = []
+
+    def open(self) -> None:
+        """The next backward is reduced."""
+        self.reset()
+        self._reached.clear()
+        self.ddp.reducer.prepare_for_backward([])
+
+    def close(self) -> None:
+        """Send the buckets that are still waiting for a parameter that backward did not reach."""
+        if not self.traffic.complete:
+            reached = set(map(id, self._reached))
+            self.unused = [position for position, p in enumerate(self.parameters) if p.grad is None]
+            self._offer_zeros([p for p in self.parameters if id(p) not in reached])
+
+    def abandon(self) -> None:
+        """After an exception, match the collectives of the other ranks. All must then call `rebuild`."""
+        self.ddp.zero_grad()
+        if not self.traffic.complete:
+            for bucket in self.ddp.reducer._get_zeros_like_grad_buckets()[len(self.traffic.pending) :]:
+                self.ranks.sum(bucket.buffer())
+        self.ranks.wait(torch.futures.wait_all, self.traffic.pending)
+
+    @staticmethod
+    def _offer_zeros(parameters: list[torch.nn.Parameter]) -> None:
+        for parameter in reversed(parameters):
+            parameter.backward(torch.zeros_like(parameter))

@@ -1,0 +1,153 @@
+"""Copies of the state to roll back to. The first rank keeps them, in host memory under a cap, else on disk."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from resilient.guard.policy import Recovery
+from resilient.packing import Packed
+from resilient.storage import optional_write, write_tensors
+
+log = logging.getLogger("resilient")
+KEPT_TRUSTED = 2
+DISK_SLOWDOWN = 10  # routine snapshots are this much rarer when they go to disk
+
+
+@dataclass(eq=False)
+class Snapshot:
+    step: int
+    state: Packed
+    vouchers: int = 0  # calm updates that have followed it
+    trusted: bool = False
+    lent: bool = False  # a checkpoint is waiting to be written from it, so its memory is not reused
+    file: Path | None = None
+
+
+def host_memory() -> int:
+    """The machine's memory, or the container's limit where that is less."""
+    total = psutil.virtual_memory().total
+    for limit in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            total = min(total, int(text))
+    return total
+
+
+class Snapshots:
+    def __init__(self, options: Recovery, folder: Path | None) -> None:
+        self.options, self.folder = options, folder and folder / "snapshots"
+        gigabytes = options.snapshot_memory_gb
+        self.cap = host_memory() // 4 if gigabytes is None else int(gigabytes * 2**30)
+        self.held: list[Snapshot] = []  # oldest first
+        self.archive: Callable[[int], Snapshot | None] | None = None  # the newest trusted checkpoint before a step
+        self.calm_updates = 0
+        self._retired: list[Snapshot] = []
+        self._warned = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(snapshot.state.nbytes for snapshot in self.held + self._retired if not snapshot.file)
+
+    def clear(self) -> None:
+        self.held, self._retired = [], []
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def due(self, step: int) -> bool:
+        on_disk = bool(self.held and self.held[-1].file)
+        return not on_disk or step - self.held[-1].step >= self.options.snapshot_steps * DISK_SLOWDOWN
+
+    def take(self, step: int, live: Packed, trusted: bool = False) -> Snapshot | None:
+        if self.held and self.held[-1].step == step:
+            return self.held[-1]
+        # The oldest one on probation stays, or snapshots closer together than trust_steps would never earn trust.
+        for snapshot in [s for s in self.held if not s.trusted][1:]:
+            self._retire(snapshot)
+        spare = self._make_room(live.nbytes)
+        if self.nbytes + live.nbytes <= self.cap:
+            taken: Snapshot | None = Snapshot(step, Packed(live.skeleton, _copy(live.tensors, spare)))
+        else:
+            taken = self._spill(step, live)
+        if taken:
+            taken.trusted = trusted
+            self.held.append(taken)
+        return taken
+
+    def _make_room(self, needed: int) -> dict[str, torch.Tensor]:
+        """Free what is no longer needed, and return memory to write into: fresh pages cost more than the copy."""
+        spare: dict[str, torch.Tensor] = {}
+        while True:
+            for snapshot in [s for s in self._retired if not s.lent]:
+                self._retired.remove(snapshot)
+                if snapshot.file:
+                    snapshot.file.unlink(missing_ok=True)
+                else:
+                    spare = {**spare, **snapshot.state.tensors}
+            older = [s for s in self.held if s.trusted][:-1]
+            if self.nbytes + needed <= self.cap or needed > self.cap or not older:
+                return spare
+            self._retire(older[0])
+
+    def _spill(self, step: int, live: Packed) -> Snapshot | None:
+        if self.folder is None:
+            if not self._warned:
+                log.warning(
+                    "no room for a snapshot of %.2f GB under recovery.snapshot_memory_gb=%.2f, so rollbacks are "
+                    "limited; raise it, or give the guard a folder", live.nbytes / 2**30, self.cap / 2**30,
+                )  # fmt: skip
+            self._warned = True
+            return None
+        file = self.folder / f"{step}.safetensors"
+        file.unlink(missing_ok=True)  # an abandoned one of this name may still be mapped
+        self._retired = [snapshot for snapshot in self._retired if snapshot.file != file]
+        with optional_write(file):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_tensors(file, live.tensors, durable=False)
+            return Snapshot(step, Packed(live.skeleton, load_file(file)), file=file)
+        file.unlink(missing_ok=True)
+        return None
+
+    def _retire(self, snapshot: Snapshot) -> None:
+        self.held.remove(snapshot)
+        self._retired.append(snapshot)
+
+    def vouch(self) -> None:
+        """A calm update has been made."""
+        self.calm_updates += 1
+        for snapshot in self.held:
+            snapshot.vouchers += 1
+            snapshot.trusted |= snapshot.vouchers >= self.options.trust_steps
+        if len(self.held) > KEPT_TRUSTED:
+            for snapshot in [s for s in self.held if s.trusted][:-KEPT_TRUSTED]:
+                self._retire(snapshot)
+
+    def target(self, further_back: bool = False) -> Snapshot | None:
+        """The newest trusted state, or the one before it."""
+        newest = self._before(2**62) or next(iter(self.held), None)
+        return (self._before(newest.step) or newest) if newest and further_back else newest
+
+    def _before(self, step: int) -> Snapshot | None:
+        held = [snapshot for snapshot in self.held if snapshot.trusted and snapshot.step < step]
+        return held[-1] if held else self.archive(step) if self.archive else None
+
+    def rewind(self, step: int) -> None:
+        for snapshot in [s for s in self.held if s.step > step]:
+            self._retire(snapshot)
+
+
+@torch.no_grad()
+def _copy(live: dict[str, torch.Tensor], spare: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    copies = {}
+    for name, tensor in live.items():
+        target = spare.get(name)
+        if target is None or target.shape != tensor.shape or target.dtype != tensor.dtype:
+            target = torch.empty(tensor.shape, dtype=tensor.dtype)
+        copies[name] = target.copy_(tensor.to_dense() if tensor.is_sparse else tensor)
+    return copies

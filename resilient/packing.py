@@ -1,0 +1,147 @@
+"""Splits a nest of values into named tensors and a skeleton, and spells a skeleton as JSON."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import sys
+from collections import Counter, UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+PLAIN = (str, int, float, bool, type(None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where a tensor stood."""
+
+    name: str
+
+
+def map_leaves(change: Callable[[Any, str], Any], value: Any, path: str = "", whole: Any = None) -> Any:
+    """A nest of the same types with `change(leaf, path)` for each leaf. `whole(node)` makes a node a leaf."""
+
+    def inner(item: Any, key: object) -> Any:
+        return map_leaves(change, item, f"{path}/{key}" if path else str(key), whole)
+
+    if isinstance(value, (torch.Tensor, Slot, *PLAIN)) or (whole and whole(value)):
+        return change(value, path)
+    if isinstance(value, Mapping):
+        mapping: Any = copy.copy(value) if isinstance(value, (dict, UserDict)) else dict(value)
+        for key, item in value.items():
+            mapping[key] = inner(item, key)
+        return mapping
+    if isinstance(value, (list, tuple)):
+        items = [inner(item, index) for index, item in enumerate(value)]
+        return tuple.__new__(type(value), items) if isinstance(value, tuple) else items
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, inner(getattr(value, field.name), field.name))
+        return record
+    return change(value, path)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def collect(leaf: Any, _: str) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        return leaf
+
+    map_leaves(collect, value)
+    return found
+
+
+@dataclasses.dataclass
+class Packed:
+    skeleton: Any
+    tensors: dict[str, torch.Tensor]
+
+    def unpack(self) -> Any:
+        return map_leaves(lambda leaf, _: self.tensors[leaf.name] if isinstance(leaf, Slot) else leaf, self.skeleton)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+
+
+def pack(value: Any) -> Packed:
+    """The tensors are not copied."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def lift(leaf: Any, path: str) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            tensors[path] = leaf.detach()
+            return Slot(path)
+        return leaf.copy() if isinstance(leaf, (np.ndarray, set)) else leaf
+
+    return Packed(map_leaves(lift, value), tensors)
+
+
+def to_json(value: Any) -> Any:
+    """Raises TypeError for an object that only pickle could store."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if isinstance(value, PLAIN):
+        return value
+    if isinstance(value, Slot):
+        return {"tensor": value.name}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return {"array": to_json(value.tolist()), "dtype": value.dtype.str}
+    if isinstance(value, torch.dtype):
+        return {"torch_dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, set):
+        return {"set": to_json(list(value))}
+    kind = {"class": [type(value).__module__, type(value).__qualname__]}
+    if isinstance(value, tuple):
+        return {"tuple": to_json(list(value)), **(kind if hasattr(value, "_fields") else {})}
+    if isinstance(value, Mapping):
+        items = [[to_json(key), to_json(item)] for key, item in value.items()]
+        return {"counter" if isinstance(value, Counter) else "items": items}
+    if dataclasses.is_dataclass(value):
+        return {"fields": {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}, **kind}
+    raise TypeError(f"a {type(value).__qualname__} cannot be stored without pickle")
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "float" in value:
+        return float(value["float"])
+    if "tensor" in value:
+        return Slot(value["tensor"])
+    if "array" in value:
+        return np.array(from_json(value["array"]), dtype=value["dtype"])
+    if "torch_dtype" in value:
+        return {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}[
+            f"torch.{value['torch_dtype']}"
+        ]
+    if "set" in value:
+        return set(from_json(value["set"]))
+    if "items" in value or "counter" in value:
+        items = {from_json(key): from_json(item) for key, item in value.get("items", value.get("counter"))}
+        return Counter(items) if "counter" in value else items
+    # A class is only looked up among those already imported, and none of its code is called.
+    module, name = value.get("class", ("", ""))
+    kind: Any = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    if "tuple" in value:
+        return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, from_json(value["tuple"]))
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        kind = dataclasses.make_dataclass("Record", list(value["fields"]))
+    record = object.__new__(kind)
+    for field in dataclasses.fields(kind):
+        object.__setattr__(record, field.name, from_json(value["fields"].get(field.name)))
+    return record

@@ -1,0 +1,81 @@
+"""From settings to a job, with every check that can be made before a rank starts."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from resilient import factory
+from resilient.errors import InputError
+from resilient.faults import Faults, inject
+from resilient.guard import precision, rng
+from resilient.options import parse
+from resilient.trainer import checkpoint, console, devices, run_folder
+from resilient.trainer.forkserver import launched_by_others
+from resilient.trainer.settings import Job, Settings
+
+log = logging.getLogger("resilient")
+
+
+def choose_folder(settings: Settings, name: str, sweep_number: int | None) -> Path:
+    """Without `run_dir`, the config names the folder: the same command resumes an unfinished run, or starts anew."""
+    if settings.run_dir:
+        folder = Path(settings.run_dir).expanduser().resolve()
+        return folder if sweep_number is None else folder / str(sweep_number)
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(settings.plain(), sort_keys=True, default=str).encode())[:6]
+    folders = (Path("runs", f"{name}-{digest}{f'-{n}' * (n > 1)}").resolve() for n in itertools.count(1))
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    previous = None
+    for folder in folders:
+        if restarted and previous and not folder.exists():
+            return previous
+        if run_folder.read_summary(folder).get("status") not in ("finished", "stopped"):
+            break
+        previous = folder
+    return folder
+
+
+def _check_resume(settings: Settings, folder: Path) -> None:
+    if settings.resume_from_checkpoint not in (None, "latest") and not checkpoint.steps_in(folder):
+        origin = Path(str(settings.resume_from_checkpoint)).expanduser()
+        if not origin.is_dir():
+            raise InputError(f"resume_from_checkpoint={origin} does not exist")
+        if not (origin / "manifest.json").exists() and not checkpoint.steps_in(origin):
+            raise InputError(f"resume_from_checkpoint={origin} is neither a checkpoint nor a run that has one")
+
+
+def plan(settings: Settings, folder: Path) -> Job:
+    runner, external = settings.runner, launched_by_others()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if external else runner.num_processes
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        runner = replace(runner, device="cpu")
+    if runner.num_nodes > 1 and not external and not runner.rendezvous:
+        raise InputError("runner.num_nodes above 1 needs runner.rendezvous=HOST:PORT, naming one of the nodes")
+    device, warning = devices.choose_device(runner, ranks, devices.survey())
+    bf16 = torch.cuda.get_device_properties(0).major >= 8 or bool(torch.version.hip) if device == "cuda" else True
+    precision.resolve(settings.precision, device, bf16 and settings.recovery.allow_bf16)
+    factory.check_optimizer(settings.optimizer, runner.learning_rate)
+    _check_resume(settings, folder)
+    if settings.prebuild and not external:
+        rng.seed(settings.seed)
+        factory.build_recipe(settings.recipe)
+    if os.environ.get("RANK", "0") == "0":
+        if warning:
+            console.banner(warning)
+        total = int(os.environ["WORLD_SIZE"]) if external else ranks * runner.num_nodes
+        log.info("Training on %d %s rank%s, in %s", total, device, "s" * (total > 1), folder)
+    faults = parse(Faults, settings.faults, "faults.")
+    drill: Any = partial(inject, faults, runner.max_train_steps, folder) if faults.planned() else None
+    return Job(
+        replace(settings, run_dir=str(folder)), folder, device, partial(factory.build_recipe, settings.recipe),
+        partial(factory.build_optimizer, settings.optimizer), drill,
+    )  # fmt: skip

@@ -1,0 +1,144 @@
+"""Reproduce an incident in one process, and show the range of values module by module."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from resilient import factory
+from resilient.command import run_plainly
+from resilient.errors import InputError
+from resilient.guard import precision, rng
+from resilient.guard.experiments import describe
+from resilient.guard.incidents import FORMAT
+from resilient.guard.passes import split_loss
+from resilient.guard.tracing import Range, Trace
+from resilient.packing import Packed, from_json, pack
+from resilient.trainer.loading import to_device
+from resilient.trainer.recipe import Recipe
+from resilient.trainer.run_folder import read_json
+
+
+def _build(arguments: argparse.Namespace) -> Recipe:
+    run = arguments.incident.resolve().parent.parent
+    path = run / "config.yaml"
+    if arguments.recipe:
+        return factory.build_recipe({"_target_": arguments.recipe})
+    try:
+        config = yaml.safe_load(path.read_text())
+        node, seed = config["recipe"], config["seed"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        raise InputError(
+            f"{path} cannot be read; name a function that builds the model and loss with --recipe"
+        ) from None
+    if not arguments.trust:
+        factory.require_trust(factory.targets_in(node), path)
+    factory.check_recipe(node)
+    here = Path.cwd()
+    with contextlib.suppress(OSError):  # the config's relative paths start there
+        os.chdir(read_json(run / "recipe.json").get("working_directory", here))
+    try:
+        rng.seed(seed)
+        return factory.build_recipe(node)
+    finally:
+        os.chdir(here)
+
+
+def _tensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged") from error
+
+
+@torch.no_grad()
+def _load_weights(model: torch.nn.Module, folder: Path, pointer: str | None) -> None:
+    if pointer is None:
+        raise InputError(f"{folder} holds no weights: they did not fit under recovery.incident_disk_gb")
+    if pointer != "weights.safetensors":
+        print(f"The weights did not fit under the cap, so those of {Path(pointer).parent.name} stand in.")
+    own = {**model.state_dict(), **dict(model.named_buffers())}
+    for name, tensor in _tensors(folder / pointer).items():
+        if name in own and own[name].shape == tensor.shape:
+            own[name].copy_(tensor)
+        elif pointer == "weights.safetensors":
+            raise InputError(f"the recipe's model has no {name} of shape {tuple(tensor.shape)}")
+
+
+def _shown(values: Range) -> str:
+    counts = {"NaN": values.nan, "+inf": values.positive_inf, "-inf": values.negative_inf}
+    span = [f"{values.low:.3g} .. {values.high:.3g}"] if values.low <= values.high else []
+    return ", ".join(span + [f"{count} {kind}" for kind, count in counts.items() if count]) or "-"
+
+
+def _range_of(value: Any) -> Range:
+    values = Range()
+    values.add(value)
+    return values
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    folder: Path = arguments.incident
+    if not (record := read_json(folder / "incident.json")):
+        raise InputError(f"{folder} is not an incident: it has no incident.json (look under a run's incidents/)")
+    if record["format"] > FORMAT:
+        raise InputError(f"{folder} has incident format {record['format']}; upgrade resilient to read it")
+    recipe, device = _build(arguments), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = recipe.model.to(device) if recipe.model.training else recipe.model.to(device).train()
+    _load_weights(model, folder, record["weights"])
+    inputs = Packed(from_json(record["inputs"]), _tensors(folder / "inputs.safetensors")).unpack()
+    mode = arguments.precision or record["precision"]
+    print(f"step {record['step']}, rank {record['rank']}: {record['message']}\nReplaying in {mode}.\n")
+    for name, tensor in pack({"batch": inputs["batch"]}).tensors.items():
+        print(f"{name} {tuple(tensor.shape)}: {_shown(_range_of(tensor.double()))}")
+    trace, loss, error = Trace({id(m): name for name, m in model.named_modules()}), math.nan, None
+    rng.restore(inputs["rng"], device)
+    try:
+        with torch.compiler.set_stance("force_eager"), trace.recording():
+            with precision.autocast(mode, device.type):
+                value, _ = split_loss(recipe.loss(model, to_device(inputs["batch"], device)))
+            if math.isfinite(loss := float(value.detach())):
+                (value.float() * (record["loss_scale"] if mode == "fp16" else 1)).backward()
+    except Exception as failure:
+        error = failure
+    culprit = trace.culprit(Trace({}) if trace.culprit() is None else None)
+    gradients = _range_of([parameter.grad for parameter in model.parameters()])
+    failed = error is not None or not math.isfinite(loss) or not gradients.finite
+    width = max((len(call.name) for call in trace.calls), default=0) + 8
+    print(f"\n{'module':{width}}{'input':34}{'output':34}gradient of the output")
+    for call in trace.calls:
+        mark = "  <-- first" if failed and culprit and call.name == culprit[0] else ""
+        cells = f"{_shown(call.inputs):33} {_shown(call.outputs):33} {_shown(call.output_gradient)}"
+        print(f"{call.name or '(model)':{width}}{cells}{mark}")
+    print(f"\nloss {loss:.6g}, gradients {_shown(gradients)}")
+    if error:
+        print(f"Reproduced: {describe(error)}")
+    elif failed:
+        where = f"the {culprit[1]} of {culprit[0]}" if culprit else "code outside the model's submodules"
+        print(f"Reproduced: values first go non-finite in {where}.")
+    else:
+        print("Everything is finite here: the fault was transient, or it was the size of the values above.")
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m resilient.replay", description=__doc__)
+    parser.add_argument("incident", type=Path, help="a folder under a run's incidents/")
+    parser.add_argument("--precision", choices=list(precision.DTYPES), help="default: the incident's")
+    parser.add_argument("--recipe", metavar="MODULE.FUNCTION", help="builds the Recipe, for a loop of your own")
+    parser.add_argument("--trust", action="store_true", help="run a recipe from an installed package")
+    return run_plainly(_replay, parser.parse_args(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,161 @@
+"""Files that are written whole or not at all, and that hold data only: JSON and safetensors."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("resilient")
+CHUNK = 1 << 22
+SAFETENSORS_TYPES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
+    "uint16": "U16", "uint32": "U32", "uint64": "U64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
+}  # fmt: skip
+
+
+def write_chunks(path: Path, chunks: Iterable[Any], durable: bool = True) -> str:
+    """Write bytes-like chunks and return their checksum."""
+    digest = xxhash.xxh3_128()
+    with path.open("wb") as file:
+        for chunk in chunks:
+            digest.update(chunk)
+            file.write(chunk)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], durable: bool = True) -> str:
+    """Write a safetensors file and return its checksum.
+
+    The library's writer refuses tied weights and cannot hash as it goes. This one streams a tensor at a time and
+    releases the GIL, so it can run beside training. Files are read with the library.
+    """
+    import torch
+
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps every tensor aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in ordered:
+        kind = SAFETENSORS_TYPES.get(str(tensor.dtype).removeprefix("torch."))
+        if kind is None:
+            raise TypeError(f"{name} has the type {tensor.dtype}, which safetensors cannot store")
+        end = offset + tensor.numel() * tensor.element_size()
+        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+
+    def chunks() -> Iterator[Any]:
+        yield len(text).to_bytes(8, "little") + text
+        for _, tensor in ordered:
+            if tensor.numel():
+                flat = tensor.detach().cpu().to_dense().contiguous()
+                data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+                yield from (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
+
+    return write_chunks(path, chunks(), durable)
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a reader or a crash never meets half of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        write_chunks(partial, [text.encode(errors="backslashreplace")], durable=False)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """Give a fully written folder its real name, durably."""
+    partial.rename(folder)
+    descriptor = os.open(folder.parent, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def optional_write(what: object) -> Iterator[None]:
+    """A full or failing disk costs this write and a warning, never the run."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("could not write %s (%s); training goes on", what, error.strerror or error)
+
+
+def strict(value: Any) -> Any:
+    """`value` with null for each non-finite number, which JSON cannot spell."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a JSON-lines log, without one that a kill or a running job has left unfinished."""
+    if path.exists():
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(row, dict):
+                    yield row
+
+
+class RowLog:
+    """An append-only JSON-lines file. `last` is the last row that it held when it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._failing = path, False
+        self._file = path.open("a+b", buffering=0)
+        start = self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - CHUNK))
+        *lines, torn = self._file.read().split(b"\n")
+        if torn:
+            self._file.truncate(start + sum(len(line) + 1 for line in lines))
+        try:
+            self.last: dict[str, Any] = json.loads(lines[-1]) if lines else {}
+        except ValueError:
+            self.last = {}
+
+    def append(self, row: dict[str, Any]) -> None:
+        try:
+            line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        except ValueError:
+            line = json.dumps(strict(row)).encode() + b"\n"
+        try:
+            written = self._file.write(line)
+            if written < len(line):
+                self._file.truncate(self._file.tell() - written)
+                raise OSError("no room left")
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning("could not write to %s (%s); training goes on", self.path, error.strerror or error)
+            self._failing = True

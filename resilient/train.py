@@ -1,0 +1,52 @@
+"""python -m resilient.train +exp=tts runner=4gpus"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import TYPE_CHECKING, Any
+
+from resilient.errors import InputError
+from resilient.trainer import forkserver
+
+if TYPE_CHECKING:
+    from resilient.trainer.settings import Settings
+
+log = logging.getLogger("resilient")
+
+
+def _train(settings: Settings, hydra: Any) -> int:
+    from resilient.planning import choose_folder, plan
+    from resilient.trainer.run_folder import read_summary
+
+    sweep, external = hydra.mode.name == "MULTIRUN", forkserver.launched_by_others()
+    if sweep and external:
+        raise InputError("--multirun starts its own ranks; run it without torchrun or accelerate launch")
+    name = str(hydra.runtime.choices.get("exp") or settings.recipe["_target_"].split(".")[-2]).replace("/", "-")
+    own_folders = any(o.startswith("run_dir=") and ("," in o or "${" in o) for o in sys.argv)
+    folder = choose_folder(settings, name, hydra.job.num if sweep and not own_folders else None)
+    if read_summary(folder).get("status") == "finished":
+        log.info("%s has finished, and is left as it is. To train on, give it as resume_from_checkpoint.", folder)
+        return 0
+    job = plan(settings, folder)
+    if external:
+        from resilient.trainer.watchdog import exit_now
+        from resilient.trainer.worker import run_rank
+
+        exit_now(run_rank(job))
+    from resilient.trainer.launch import launch
+
+    return launch(job)
+
+
+def main() -> int:
+    only_asks = {"-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info"} & {a.split("=")[0] for a in sys.argv}
+    if not forkserver.launched_by_others() and not only_asks:
+        forkserver.start()  # before the slow imports below, so that both processes make them at once
+    from resilient.config import run_command
+
+    return run_command(_train)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

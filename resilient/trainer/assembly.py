@@ -1,0 +1,94 @@
+"""Builds a rank's accelerator, model, optimizer and guard, and finds where the run left off."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator, DistributedDataParallelKwargs
+
+from resilient.errors import InputError
+from resilient.guard import rng
+from resilient.storage import optional_write, replace_text
+from resilient.trainer import checkpoint as files
+from resilient.trainer.checkpoint import Checkpoint
+from resilient.trainer.guarded import TrainerGuard
+from resilient.trainer.keeper import Keeper
+from resilient.trainer.quarantine import as_tsv
+from resilient.trainer.recipe import Recipe
+from resilient.trainer.schedule import Schedule
+from resilient.trainer.settings import Job
+
+log = logging.getLogger("resilient")
+
+
+def assemble(job: Job, world_size: int) -> tuple[Recipe, TrainerGuard]:
+    settings = job.settings
+    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # `accelerate launch` would override the config
+    os.environ["ACCELERATE_USE_CPU"] = str(job.device == "cpu")
+    accelerator = Accelerator(
+        cpu=job.device == "cpu",
+        mixed_precision="no",  # the guard's own autocast can change in mid-run; Accelerate's cannot
+        gradient_accumulation_steps=settings.runner.gradient_accumulation_steps,
+        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+    )
+    if accelerator.num_processes != world_size:
+        raise RuntimeError(f"Accelerate sees {accelerator.num_processes} processes, and the launcher {world_size}")
+    rng.seed(settings.seed, accelerator.device)
+    recipe = job.build_recipe()
+    if not recipe.model.training:
+        recipe.model.train()
+    if not any(parameter.requires_grad for parameter in recipe.model.parameters()):
+        raise InputError("the recipe's model has no parameter to train")
+    if job.drill:
+        recipe = job.drill(recipe, lambda: guard.parts.clock.step)
+    model = accelerator.prepare(recipe.model)
+    optimizer = job.build_optimizer(list(recipe.model.parameters()), settings.runner.learning_rate)
+    guard = TrainerGuard(
+        accelerator, model, optimizer, Schedule(optimizer, settings.runner), settings.precision, clip=settings.clip,
+        ema_decay=settings.ema.decay, loss_scale=asdict(settings.loss_scale), recovery=settings.recovery.for_guard(),
+        folder=job.folder,
+    )  # fmt: skip
+    return recipe, guard
+
+
+def describe_recipe(recipe: Recipe, folder: Path) -> None:
+    """Write what `predict` and `replay` need, and list the samples that the recipe refused."""
+    predict = recipe.predict and f"{recipe.predict.__module__}.{recipe.predict.__qualname__}"
+    record = {"predict": predict, "metadata": dict(recipe.metadata), "working_directory": str(Path.cwd())}
+    with optional_write(folder / "recipe.json"):
+        replace_text(folder / "recipe.json", json.dumps(record))
+    if recipe.left_out:
+        shown = "; ".join(f"{name}: {reason}" for name, reason in recipe.left_out[:3])
+        log.warning(
+            "%d left out when the data was read (%s); see %s", len(recipe.left_out), shown, folder / "left_out.tsv"
+        )
+        with optional_write(folder / "left_out.tsv"):
+            replace_text(folder / "left_out.tsv", as_tsv([("name", "reason"), *recipe.left_out]))
+
+
+def origin_of(job: Job) -> Path | None:
+    asked = job.settings.resume_from_checkpoint
+    return None if asked in (None, "latest") else Path(str(asked)).expanduser().resolve()
+
+
+def find_checkpoint(job: Job, keeper: Keeper) -> Checkpoint | None:
+    """The run's own newest, unless `resume_from_checkpoint` names one that the run has not yet started from."""
+    keeper.open()
+    own, origin = keeper.resume_point(), origin_of(job)
+    if origin in (None, job.folder) or (own and own.kept["origin"] == str(origin)):
+        return own
+    assert origin is not None
+    if not origin.is_dir():
+        raise InputError(f"resume_from_checkpoint={origin} does not exist")
+    steps = files.steps_in(origin)
+    return files.read(files.folder_of(origin, steps[0]) if steps else origin)
+
+
+def batch_layout(job: Job, world_size: int) -> dict[str, Any]:
+    runner = job.settings.runner
+    return {"ranks": world_size, "samples": world_size * runner.train_batch_size * runner.gradient_accumulation_steps}

@@ -1,0 +1,66 @@
+"""Turns what the loader and the guard found out about samples into events, the quarantine and, at worst, a stop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from resilient.guard.events import Event, name_samples, on_ranks
+from resilient.guard.history import Fault
+from resilient.trainer.guarded import TrainerGuard
+from resilient.trainer.loading import Loaded
+from resilient.trainer.stream import Stream
+
+ENOUGH_SEEN = 1000  # of an iterable dataset, before its bad share means anything
+
+
+@dataclass(frozen=True)
+class ReadTrouble:
+    rank: int
+    failures: list[tuple[int, str]]
+    retried: list[tuple[int, str]]
+
+
+class BadData:
+    def __init__(self, guard: TrainerGuard, stream: Stream, max_share: float) -> None:
+        self.guard, self.stream, self.max_share = guard, stream, max_share
+        self.quarantine = stream.quarantine
+        self._suspects: set[int] = set()  # left out with a whole batch, and not blamed one by one
+        self._dropped, self._since = 0, stream.position
+
+    def note(self, loaded: Loaded) -> None:
+        if loaded.failures or loaded.retried:
+            self.guard.announce(ReadTrouble(self.stream.ranks.rank, loaded.failures, loaded.retried))
+
+    def explain(self, trouble: ReadTrouble, step: int) -> None:
+        where, report = on_ranks([trouble.rank]), self.guard.history.report
+        for index, reason in trouble.retried[:1]:
+            text = f"reading {name_samples([index], [self.stream.name(index)])} raised {reason}{where}"
+            report("retry", Fault("transient", text, [trouble.rank]), "It passed when read again.", step)
+        for index, reason in dict(trouble.failures).items():
+            text = f"{name_samples([index], [self.stream.name(index)])} could not be loaded{where} ({reason})"
+            report("drop_samples", Fault("data", text, [trouble.rank], samples=[index]), "Left out.", step)
+
+    def take_in(self, events: Iterable[Event]) -> None:
+        for event in events:
+            for index in event.samples:
+                self._dropped += 1
+                self.quarantine.add(index, event.step, self.stream.position, event.message.partition(": ")[2])
+
+    def enforce_limit(self, left_out: list[int]) -> None:
+        """Collective. Raises TrainingStopped when too much of the data is bad."""
+        if self.stream.size is None:
+            self._dropped += len(left_out)
+            bad, total = self._dropped, max(ENOUGH_SEEN, self.stream.position - self._since)
+        else:
+            self._suspects.update(left_out)
+            bad, total = len(self.quarantine.entries), self.stream.size
+        # A batch that fails as a whole now and then is not broken data, however many of them a long run meets.
+        self._suspects = self._suspects if left_out else set()
+        bad = max(bad, len(self._suspects) if self.guard.parts.books.ledger.failed >= 20 else 0)
+        if bad > self.max_share * total:
+            self.guard.history.stop(
+                Fault("data", f"the data is broken: {bad} of {total} samples are bad"),
+                f"that is more than recovery.max_bad_share={self.max_share:g}",
+                "`python -m resilient.check` lists them all. Once they are mended, delete quarantine.tsv and resume.",
+            )

@@ -1,0 +1,82 @@
+"""Logging for a rank, the progress bar, and the lines that end a run."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("resilient")
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except OSError:
+            self.handleError(record)
+
+
+def set_up_logging(rank: int = 0, folder: Path | None = None) -> None:
+    """The console gets everything from the first rank and errors from the rest; each rank has a file."""
+    logging.raiseExceptions = False  # a full disk or a closed terminal is no reason for tracebacks
+    tqdm.monitor_interval = 0
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed rank would leak
+    log.handlers, log.propagate = [_AboveTheBar(logging.INFO if rank == 0 else logging.ERROR)], False
+    log.setLevel(logging.DEBUG)
+    if folder:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        file = logging.FileHandler(folder / "logs" / f"rank-{rank}.log", encoding="utf-8", errors="replace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.addHandler(file)
+
+
+def banner(text: str) -> None:
+    log.warning("%s\n%s\n%s", "=" * 78, text, "=" * 78)
+
+
+class Progress:
+    """A live bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, step: int, total: int, shown: bool) -> None:
+        live = sys.stderr.isatty()
+        self._bar = tqdm(
+            initial=step, total=total, unit="step", disable=not shown, dynamic_ncols=live, miniters=1,
+            mininterval=0.2 if live else 30,
+        )  # fmt: skip
+
+    def show(self, step: int, loss: float | None) -> None:
+        bar = self._bar
+        if not bar.disable:
+            if loss is not None:
+                bar.postfix = f"loss={loss:.4g}"
+            bar.update(step - bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def closing_lines(folder: Path, summary: Mapping[str, Any]) -> list[str]:
+    counts = ", ".join(f"{count} {action}" for action, count in summary["interventions"].items()) or "none"
+    lines = [f"{summary['status'].capitalize()} at step {summary['step']}, after {summary['attempts']} attempts."]
+    places = {
+        "metrics": format_metrics(summary["metrics"]),
+        "interventions": counts,
+        "quarantine": summary.get("quarantined") and f"{summary['quarantined']} in {folder / 'quarantine.tsv'}",
+        "audio": next(iter(sorted(folder.glob("media/*.wav"))), None),
+        "plot": next(iter(sorted(folder.glob("media/*.png"))), None),
+        "weights": folder / "final" if summary["status"] == "finished" else None,
+        "checkpoint": summary.get("checkpoint") and folder / summary["checkpoint"],
+        "report": folder / "report.html" if (folder / "report.html").exists() else None,
+        "reason": summary["reason"],
+    }
+    return lines + [f"  {name + ':':15}{value}" for name, value in places.items() if value]

@@ -1,0 +1,70 @@
+"""Decides what the ranks run on, and refuses a request that the machine cannot meet."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from resilient.errors import InputError
+from resilient.trainer.settings import Runner
+
+
+@dataclass(frozen=True)
+class Machine:
+    usable_gpus: int
+    installed_gpus: int  # seen by the driver or on the bus, whether or not CUDA can use them
+    mps: bool = False
+    cuda_build: str | None = None
+
+
+def survey() -> Machine:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    installed = 0 if hidden else len(list(Path("/dev").glob("nvidia[0-9]*"))) or _nvidia_cards()
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return Machine(usable, max(installed, usable), torch.backends.mps.is_available(), torch.version.cuda)
+
+
+def _nvidia_cards() -> int:
+    """Display controllers from NVIDIA's vendor id: they show even when no driver is loaded."""
+    try:
+        cards = Path("/sys/bus/pci/devices").iterdir()
+        return sum(
+            (c / "vendor").read_text().strip() == "0x10de" and (c / "class").read_text()[:4] == "0x03" for c in cards
+        )
+    except OSError:
+        return 0
+
+
+def choose_device(runner: Runner, ranks: int, machine: Machine) -> tuple[str, str | None]:
+    """The device type for `ranks` ranks on this machine, and a warning that must be shown."""
+    if runner.device == "cpu":
+        return "cpu", None
+    if runner.device == "mps":
+        if not machine.mps or ranks > 1:
+            raise InputError("runner.device=mps needs an Apple GPU and runner.num_processes=1; use runner.device=cpu")
+        return "mps", None
+    if machine.usable_gpus >= ranks:
+        return "cuda", None
+    if machine.usable_gpus:
+        raise InputError(
+            f"{ranks} GPUs are asked for, but {machine.usable_gpus} can be seen; "
+            f"set runner.num_processes={machine.usable_gpus}, or check CUDA_VISIBLE_DEVICES"
+        )
+    if machine.installed_gpus:
+        remedy = (
+            f"update the driver for CUDA {machine.cuda_build} (see nvidia-smi)"
+            if machine.cuda_build
+            else "install a CUDA build of torch"
+        )
+        raise InputError(f"this machine has GPUs that CUDA cannot use; {remedy}, or set runner.device=cpu")
+    if runner.device == "auto":
+        return "cpu", None
+    if not runner.cpu_fallback:
+        raise InputError("this machine has no GPU, and runner.cpu_fallback=false forbids the CPU; try runner=2cpus")
+    return "cpu", (
+        f"NO GPU FOUND: running {ranks} rank{'s' * (ranks > 1)} on the CPU instead. "
+        "Set runner.cpu_fallback=false to forbid this."
+    )

@@ -1,0 +1,173 @@
+"""Reads and collates one batch, so that a sample that raises costs that sample only."""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from resilient.guard import rng
+from resilient.guard.experiments import describe, is_most, is_out_of_memory
+from resilient.packing import map_leaves
+
+CONTROL_SAMPLES = 8
+PR_SET_PDEATHSIG = 1
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
+
+
+def sample_namer(dataset: Any) -> Callable[[int], str]:
+    name = getattr(dataset, "sample_name", str)
+    return lambda index: str(name(index))
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    return map_leaves(lambda x, _: x.to(device, non_blocking=True) if hasattr(x, "to") else x, batch)
+
+
+@dataclass(frozen=True)
+class Request:
+    indices: tuple[int, ...]
+    seed: int
+    dropped: frozenset[int] = frozenset()  # read, so that the others get the same random numbers, and then left out
+
+
+@dataclass
+class Loaded:
+    request: Request
+    data: Any = None
+    indices: list[int] = field(default_factory=list)
+    failures: list[tuple[int, str]] = field(default_factory=list)
+    retried: list[tuple[int, str]] = field(default_factory=list)
+    samples: list[Any] | None = None
+
+    def pin_memory(self) -> Loaded:
+        self.data = map_leaves(lambda x, _: x.pin_memory() if isinstance(x, torch.Tensor) else x, self.data)
+        return self
+
+
+class Reader:
+    """A dataset of batches, indexed by `Request`. The result is the same in any process."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, smallest: int = 1) -> None:
+        self.dataset, self._collate, self.smallest = dataset, collate or default_collate, smallest
+
+    def __getitem__(self, request: Request) -> Loaded:
+        loaded = self.read(request)
+        loaded.samples = None  # not worth sending from a worker; they are read again if a batch is taken apart
+        return loaded
+
+    def read(self, request: Request) -> Loaded:
+        rng.seed(request.seed)
+        loaded, samples, error = Loaded(request), [], None
+        for index in request.indices:
+            try:
+                sample = self._fetch(index, loaded)
+            except Exception as failure:
+                error = failure
+                if index not in request.dropped:
+                    loaded.failures.append((index, describe(failure)))
+            else:
+                if index not in request.dropped:
+                    samples.append((index, sample))
+        if error and not samples and not self._others_pass(lambda _: None):
+            raise error
+        return self.assemble(loaded, samples)
+
+    def _fetch(self, index: int, loaded: Loaded) -> Any:
+        try:
+            return self.dataset[index]
+        except (OSError, MemoryError, RuntimeError) as error:
+            sample = self.dataset[index]
+            loaded.retried.append((index, describe(error)))
+            return sample
+
+    def _others_pass(self, use: Callable[[Any], Any]) -> bool:
+        """When a whole batch fails: does any sample work, or is this a bug?"""
+        size = 0 if is_iterable(self.dataset) else len(self.dataset)
+        return any(
+            _raised(lambda i=i: use(self.dataset[i])) is None for i in range(0, size, max(1, size // CONTROL_SAMPLES))
+        )  # type: ignore[misc]
+
+    def collate(self, samples: Sequence[Any], seed: int) -> Any:
+        rng.seed(seed + 1)
+        return self._collate(list(samples))
+
+    def assemble(self, loaded: Loaded, samples: list[tuple[int, Any]]) -> Loaded:
+        """Collate what was read, without the samples that make collating fail."""
+        while samples:
+            if len(samples) < self.smallest:
+                samples = samples * self.smallest
+            try:
+                loaded.data = self.collate([sample for _, sample in samples], loaded.request.seed)
+                break
+            except Exception as error:
+                if is_out_of_memory(error) and not loaded.retried:
+                    loaded.retried.append((samples[0][0], describe(error)))
+                    continue
+                if not (guilty := self.misfits([sample for _, sample in samples])):
+                    raise
+                loaded.failures += [(samples[position][0], reason) for position, reason in guilty.items()]
+                samples = [pair for position, pair in enumerate(samples) if position not in guilty]
+        loaded.indices, loaded.samples = [index for index, _ in samples], [sample for _, sample in samples]
+        return loaded
+
+    def misfits(self, samples: list[Any]) -> dict[int, str]:
+        """Samples that fail alone, or else the few that do not go with the rest. Empty when it is a bug."""
+
+        def failing(*company: Any) -> dict[int, str]:
+            errors = [_raised(lambda s=sample: self._collate([*company, s])) for sample in samples]  # type: ignore[misc]
+            return {position: describe(error) for position, error in enumerate(errors) if error}
+
+        if alone := failing():
+            return alone if len(alone) < len(samples) or self._others_pass(lambda s: self._collate([s])) else {}
+        odd = min((failing(anchor) for anchor in samples[:3]), key=len)
+        return {} if is_most(len(odd), len(samples)) or 2 * len(odd) >= len(samples) else odd
+
+
+def _raised(action: Callable[[], Any]) -> Exception | None:
+    try:
+        action()
+    except Exception as error:
+        return error
+    return None
+
+
+def _prepare_worker(_: int) -> None:
+    """A signal to the whole job must leave the rank time to save; a worker must not outlive its rank."""
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _unchanged(loaded: Loaded) -> Loaded:
+    return loaded
+
+
+def read_ahead(reader: Reader, requests: Iterable[Request], workers: int, pin: bool) -> Iterator[Loaded]:
+    if not workers:
+        return map(reader.read, requests)
+    loader = DataLoader(
+        reader,  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=requests,
+        num_workers=workers,
+        collate_fn=_unchanged,  # type: ignore[arg-type]
+        pin_memory=pin,
+        worker_init_fn=_prepare_worker,
+        multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+        generator=torch.Generator(),
+    )
+    return iter(loader)

@@ -1,0 +1,71 @@
+"""The run folder's lock and its summary. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from resilient.errors import InputError
+from resilient.storage import optional_write, read_rows, replace_text, strict
+
+log = logging.getLogger("resilient")
+FORMAT = 1
+LOCK_WAIT_S = 2.0  # for a job that has just been killed to let go
+
+
+def lock(folder: Path, name: str) -> IO[str]:
+    """Held while the file stays open. The system frees it when the process dies, and children do not inherit it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / f".{name}.lock").open("a")
+    except OSError as error:
+        raise InputError(f"run_dir={folder} cannot be written: {error.strerror}") from error
+    deadline = time.monotonic() + LOCK_WAIT_S
+    while True:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                log.warning(
+                    "%s cannot be locked (%s), so a second job there would go unnoticed", folder, error.strerror
+                )
+                return file
+            if time.monotonic() > deadline:
+                file.close()
+                raise InputError(f"run_dir={folder} is in use by another job; wait for it, or choose another") from None
+            time.sleep(0.05)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty when the file is missing or unreadable."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "summary.json")
+
+
+def write_summary(
+    folder: Path, status: str, step: int, attempts: int, world_size: int, metrics: Mapping[str, float], **more: Any
+) -> dict[str, Any]:
+    counts = Counter(row.get("action") for row in read_rows(folder / "events.jsonl"))
+    summary = {
+        "format": FORMAT, "status": status, "step": step, "attempts": attempts, "world_size": world_size,
+        "metrics": {name: value for name, value in strict(dict(metrics)).items() if value is not None},
+        "interventions": dict(counts), "reason": None, **more,
+    }  # fmt: skip
+    with optional_write(folder / "summary.json"):
+        replace_text(folder / "summary.json", json.dumps(summary, indent=1) + "\n")
+    return summary

@@ -1,0 +1,94 @@
+"""Every config key and its default. docs/reference.md explains them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from resilient.guard.guard import EMA_DECAY
+from resilient.guard.policy import Recovery
+from resilient.guard.precision import LossScale
+from resilient.options import above, at_least, between
+from resilient.trainer.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Runner:
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    cpu_fallback: bool = True
+    num_processes: int = at_least(1, 1)
+    num_nodes: int = at_least(1, 1)
+    rendezvous: str | None = None
+    num_workers: int = at_least(0, 0)
+    train_batch_size: int = at_least(1, 32)
+    eval_batch_size: int | None = at_least(1, None)
+    gradient_accumulation_steps: int = at_least(1, 1)
+    max_train_steps: int = at_least(1, 1000)
+    learning_rate: float = above(0, 1e-3)
+    lr_scheduler: Literal["cosine", "linear", "constant", "inverse_sqrt"] = "cosine"
+    lr_warmup_steps: int = at_least(0, 0)
+    checkpointing_steps: int = at_least(1, 500)
+    keep_checkpoints: int = at_least(1, 3)
+    validation_steps: int = at_least(1, 500)
+    max_eval_batches: int | None = at_least(1, None)
+
+
+@dataclass(frozen=True)
+class TrainerRecovery(Recovery):
+    """The guard's keys, and those that need the trainer's loader or launcher."""
+
+    max_bad_share: float = between(0, 1, 0.1)
+    hang_timeout_s: float = above(0, 300.0)
+    slow_timeout_s: float = above(0, 3600.0)
+    max_restarts: int = at_least(0, 5)
+
+    def for_guard(self) -> dict[str, Any]:
+        return {key.name: getattr(self, key.name) for key in fields(Recovery)}
+
+
+@dataclass(frozen=True)
+class EmaSettings:
+    decay: float | None = between(0, 1, EMA_DECAY)
+
+
+@dataclass(frozen=True)
+class Wandb:
+    mode: Literal["online", "offline", "disabled"] | None = None
+    project: str = "resilient"
+    entity: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = at_least(0, 0)
+    run_dir: str | None = None
+    resume_from_checkpoint: str | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    prebuild: bool = False
+    recipe: dict = field(default_factory=lambda: {"_target_": None})
+    optimizer: dict = field(default_factory=lambda: {"_target_": "torch.optim.AdamW"})
+    clip: dict = field(default_factory=dict)
+    faults: dict = field(default_factory=dict)
+    runner: Runner = field(default_factory=Runner)
+    ema: EmaSettings = field(default_factory=EmaSettings)
+    loss_scale: LossScale = field(default_factory=LossScale)
+    recovery: TrainerRecovery = field(default_factory=TrainerRecovery)
+    wandb: Wandb = field(default_factory=Wandb)
+
+    def plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a rank needs. The functions are sent to it by name."""
+
+    settings: Settings
+    folder: Path
+    device: str
+    build_recipe: Callable[[], Recipe]
+    build_optimizer: Callable[..., Any]
+    drill: Callable[[Recipe, Callable[[], int]], Recipe] | None = None  # adds faults, given a way to read the step
