@@ -1,0 +1,174 @@
+"""The curves, as inline SVG whose size does not grow with the run.
+
+Lines are drawn in a box that stretches with the window, and labels are placed by percentage, so text keeps its size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from resilient.reporting.axes import Axis, attempt_axis, value_axis
+from resilient.reporting.markup import ACTIONS, action_class, figure, text
+from resilient.reporting.run import Intervention, Run
+
+WIDTH = HEIGHT = 4000  # of the box, in whole units
+COLUMNS = 800  # each keeps its lowest and its highest value, so no spike is lost
+MARK_COLUMNS, FEW_MARKS = 150, 40
+
+
+class Series(NamedTuple):
+    label: str
+    style: str
+    attempt: np.ndarray
+    value: np.ndarray
+    abandoned: np.ndarray
+
+
+class Mark(NamedTuple):
+    """The interventions of one kind that fall into one column."""
+
+    place: float
+    action: str
+    title: str
+
+
+def draw_charts(run: Run) -> str:
+    rows, validation = run.rows, run.validation
+    placed = [event for event in run.events if event.attempt >= 0]
+    if not placed and not rows["attempt"].size:
+        return ""
+    x = attempt_axis(max([rows["attempt"].max(initial=0), *(event.attempt for event in placed)]))
+    marks = _marks(placed, x)
+    bands = _bands(x.place(rows["attempt"]), rows["abandoned"], x)
+
+    def curve(label: str, name: str, style: str = "first") -> Series:
+        return Series(label, style, rows["attempt"], rows[f"train/{name}"], rows["abandoned"])
+
+    held_out = Series("validation", "dots", validation["attempt"], validation["val/loss"], validation["abandoned"])
+    charts = [
+        ("Loss", "tall", "auto", [curve("training", "loss"), held_out]),
+        ("Gradient norm", "tall", "auto", [curve("norm", "grad_norm"), curve("clip limit", "clip_limit", "second")]),
+        ("Loss scale", "short", "powers of two", [curve("scale", "loss_scale")]),
+        ("Learning rate", "short", "even", [curve("rate", "learning_rate")]),
+    ]
+    backdrop = bands + _rules(marks)
+    return _timeline(marks, bands, x) + "".join(_chart(*chart, x, backdrop) for chart in charts)
+
+
+def _chart(title: str, size: str, spacing: str, series: list[Series], x: Axis, backdrop: str) -> str:
+    if not (series := [one for one in series if np.isfinite(one.value).any()]):
+        return ""
+    kept = np.concatenate([one.value[np.isfinite(one.value) & ~one.abandoned] for one in series])
+    lost = np.concatenate([one.value[np.isfinite(one.value) & one.abandoned] for one in series])
+    y, lines = value_axis(kept, lost, spacing), ""
+    for one in series:
+        across, up = x.place(one.attempt), y.place(one.value).clip(0, 1)
+        for style, shown in (("abandoned", one.abandoned), ("kept", ~one.abandoned)):
+            if path := _path(across, np.where(shown, up, np.nan), joined=one.style != "dots"):
+                lines += f'<path class="line {one.style} {style}" d="{path}"/>'
+    keys = [f'<span class="key {one.style}">{one.label}</span>' for one in series if len(series) > 1]
+    keys += ['<span class="key gone">abandoned</span>'] * bool(lost.size)
+    ends = [float(lost.min()), float(lost.max())] if lost.size else []
+    beyond = [f"off the scale: {figure(end)}" for end in dict.fromkeys(ends) if not 0 <= y.place([end])[0] <= 1]
+    remarks = "".join(f"<span>{remark}</span>" for remark in [y.kind, *beyond[-1:]] if remark)
+    grid = "".join(
+        f'<line class="grid" x2="100%" y1="{1 - up:.2%}" y2="{1 - up:.2%}"/>'
+        f'<text class="y" x="-6" y="{1 - up:.2%}">{figure(float(f"{tick:.10g}"))}</text>'
+        for tick, up in zip(y.ticks, y.place(y.ticks))
+    )
+    return (
+        f'<figure class="chart {size}"><figcaption><b>{title}</b>{"".join(keys)}{remarks}</figcaption>'
+        f'<svg role="img" aria-label="{title}">{grid}{_box(backdrop + lines)}{_attempt_labels(x)}</svg></figure>\n'
+    )
+
+
+def _box(shapes: str) -> str:
+    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" preserveAspectRatio="none">{shapes}</svg>'
+
+
+def _attempt_labels(x: Axis) -> str:
+    labels = (
+        f'<text class="x" x="{across:.2%}" y="100%" dy="15">{_short(tick)}</text>'
+        for tick, across in zip(x.ticks, x.place(x.ticks))
+    )
+    return '<line class="edge" x2="100%" y1="100%" y2="100%"/>' + "".join(labels)
+
+
+def _short(count: float) -> str:
+    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count / 1e3:g}k" if count >= 1e4 else figure(count)
+
+
+def _path(across: np.ndarray, up: np.ndarray, joined: bool) -> str:
+    """The extremes of each column, in order. The line breaks where values are missing: none is invented."""
+    rows = np.flatnonzero(np.isfinite(up))
+    if not rows.size:
+        return ""
+    column = (across[rows].clip(0, 1) * COLUMNS).astype(int)
+    pieces, last_row, last_column = [], -2, -2
+    starts = np.flatnonzero(np.diff(column, prepend=-1)).tolist()
+    for start, end in zip(starts, [*starts[1:], len(rows)]):
+        own = rows[start:end]
+        follows = own[0] == last_row + 1 or column[start] == last_column + 1
+        for row in sorted({own[up[own].argmin()], own[up[own].argmax()]}):
+            point = f"{round(across[row] * WIDTH)} {round((1 - up[row]) * HEIGHT)}"
+            pieces.append(f"L{point}" if joined and follows else f"M{point}h0")  # a point on its own shows as a dot
+            follows = True
+        last_row, last_column = own[-1], column[start]
+    return "".join(pieces)
+
+
+def _bands(across: np.ndarray, abandoned: np.ndarray, x: Axis) -> str:
+    """Each abandoned attempt greys the space since the attempt before it, and at least one column."""
+    edges = np.diff(abandoned.astype(int), prepend=0, append=0)
+    grey, one_attempt = np.zeros(COLUMNS + 1, dtype=int), x.place([1])[0]
+    for start, end in zip(across[edges[:-1] == 1] - one_attempt, across[edges[1:] == -1]):
+        grey[max(0, math.floor(start * COLUMNS)) : max(0, math.ceil(end * COLUMNS))] = 1
+    limits = (np.flatnonzero(np.diff(grey, prepend=0, append=0)) * WIDTH // COLUMNS).reshape(-1, 2)
+    path = "".join(f"M{start} 0H{end}V{HEIGHT}H{start}z" for start, end in limits)
+    return f'<path class="band" d="{path}"/>' if path else ""
+
+
+def _marks(events: list[Intervention], x: Axis) -> list[Mark]:
+    groups: dict[tuple[str, int], list[Intervention]] = defaultdict(list)
+    for event in events:
+        groups[action_class(event.action), int(event.attempt / x.high * MARK_COLUMNS)].append(event)
+    marks = []
+    for (action, _), group in groups.items():
+        more = f" (and {len(group) - 1:,} more)" if len(group) > 1 else ""
+        marks.append(Mark(group[0].attempt / x.high, action, text(group[0].message, 200) + more))
+    return marks
+
+
+def _rules(marks: list[Mark]) -> str:
+    """A line through the chart for each mark; a notch at its top for a kind whose lines would hide the curve."""
+    rules = ""
+    for action in dict.fromkeys(mark.action for mark in marks):
+        places = [round(mark.place * WIDTH) for mark in marks if mark.action == action]
+        length = HEIGHT if len(places) <= FEW_MARKS else HEIGHT // 25
+        rules += f'<path class="rule {action}" d="{"".join(f"M{place} 0v{length}" for place in places)}"/>'
+    return rules
+
+
+def _timeline(marks: list[Mark], bands: str, x: Axis) -> str:
+    """A lane for each kind of intervention, above the curves and on their axis."""
+    if not (lanes := [action for action in (*ACTIONS, "other") if any(mark.action == action for mark in marks)]):
+        return ""
+    dots = "".join(
+        f'<circle class="{mark.action}" cx="{mark.place:.2%}" cy="{lanes.index(mark.action) * 16 + 8}" r="5">'
+        f"<title>{mark.title}</title></circle>"
+        for mark in marks
+    )
+    names = "".join(
+        f'<line class="grid" x2="100%" y1="{lane * 16 + 8}" y2="{lane * 16 + 8}"/>'
+        f'<text class="y" x="-6" y="{lane * 16 + 8}">{action.removesuffix("_samples").removeprefix("change_")}</text>'
+        for lane, action in enumerate(lanes)
+    )
+    return (
+        '<figure class="chart"><figcaption><b>Interventions</b></figcaption>'
+        f'<svg role="img" aria-label="Interventions" height="{len(lanes) * 16 + 2}">'
+        f"{names}{_box(bands)}{dots}{_attempt_labels(x)}</svg></figure>\n"
+    )

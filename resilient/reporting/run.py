@@ -1,0 +1,97 @@
+"""What a run folder holds, read as far as it goes: the job may be running, killed, or a drop-in guard's."""
+
+from __future__ import annotations
+
+import csv
+import math
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from resilient.reporting.columns import number, read_columns
+from resilient.storage import read_rows
+from resilient.trainer.run_folder import read_json
+
+CURVES = ("train/loss", "train/grad_norm", "train/clip_limit", "train/loss_scale", "train/learning_rate")
+
+
+class Intervention(NamedTuple):
+    attempt: float
+    step: float
+    action: str
+    cause: str
+    message: str
+
+
+@dataclass
+class Run:
+    folder: Path
+    summary: dict[str, Any]
+    events: list[Intervention]
+    rows: dict[str, np.ndarray]  # of metrics.jsonl, with "abandoned"
+    validation: dict[str, np.ndarray]  # of validation.jsonl, likewise
+
+
+def inside(folder: Path, name: str | Path) -> Path | None:
+    """The plain file of that name, unless the name or a link leads out of the folder: reports get passed on."""
+    try:
+        path = (folder / name).resolve()
+        return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
+def read_record(folder: Path, name: str | Path) -> dict[str, Any]:
+    path = inside(folder, name)
+    return read_json(path) if path else {}
+
+
+def read_list(folder: Path, name: str, columns: list[str], most: int) -> tuple[list[list[str]], int]:
+    """Some columns of the first rows of a TSV file, and the number of all its rows."""
+    if not (path := inside(folder, name)):
+        return [], 0
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = (line for line in file if line.strip())
+        cells = [next(csv.reader([line[:10_000]], delimiter="\t")) for line in islice(lines, most + 1)]
+        rest = sum(1 for _ in lines)
+    # The writer puts an apostrophe before a cell that a spreadsheet would take for a formula.
+    rows = [dict(zip(cells[0], (cell.removeprefix("'") for cell in row))) for row in cells[1:]]
+    return [[row.get(column, "") for column in columns] for row in rows], len(rows) + rest
+
+
+def read_run(folder: Path) -> Run:
+    summary, log = read_record(folder, "summary.json"), inside(folder, "events.jsonl")
+    events = [_intervention(row) for row in read_rows(log)] if log else []
+    rows = _in_order(read_columns(inside(folder, "metrics.jsonl"), ["attempt", "step", *CURVES]))
+    rows["abandoned"] = find_abandoned(rows, events, number(summary.get("step")))
+    validation = _in_order(read_columns(inside(folder, "validation.jsonl"), ["attempt", "step", "val/loss"]))
+    row = np.searchsorted(rows["attempt"], validation["attempt"])
+    validation["abandoned"] = np.append(rows["abandoned"], False)[row]
+    return Run(folder, summary, events, rows, validation)
+
+
+def _intervention(row: dict[str, Any]) -> Intervention:
+    words = [str(row.get(key) or "") for key in ("action", "cause", "message")]
+    return Intervention(number(row.get("attempt")), number(row.get("step")), *words)
+
+
+def _in_order(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    placed = np.flatnonzero(np.isfinite(columns["attempt"] + columns["step"]))
+    order = placed[np.argsort(columns["attempt"][placed], kind="stable")]
+    return {name: values[order] for name, values in columns.items()}
+
+
+def find_abandoned(rows: dict[str, np.ndarray], events: list[Intervention], last_step: float) -> np.ndarray:
+    """Whether each attempt was undone: a later one started from an earlier step, or the run ended on one."""
+    attempt, step, applied = rows["attempt"], rows["step"], np.isfinite(rows["train/loss"])
+    # An attempt that ends in a rollback logs the step that it went back to; its event has the step that it reached.
+    undone = np.zeros(len(step), dtype=bool)
+    for event in events:
+        if event.action == "rollback" and (row := np.searchsorted(attempt, event.attempt)) < len(step):
+            undone[row] |= attempt[row] == event.attempt and step[row] < event.step
+    start = np.append(step - (applied & ~undone), math.inf if math.isnan(last_step) else last_step)
+    lowest_later = np.minimum.accumulate(start[::-1])[::-1][1:]
+    return undone | (step > lowest_later)
