@@ -132,7 +132,7 @@ def from_json(value: Any) -> Any:
     if "set" in value:
         return set(from_json(value["set"]))
     if "items" in value or "counter" in value:
-        items = {from_json(key): from_json(item) for key, item in value.get("items", value.get("counter"))}
+        items = {from_json(key): from_json(item) for key, item in value["items" if "items" in value else "counter"]}
         return Counter(items) if "counter" in value else items
     # A class is only looked up among those already imported, and none of its code is called.
     module, name = value.get("class", ("", ""))

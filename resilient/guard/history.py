@@ -147,7 +147,7 @@ class History:
             return
         live = {MODEL + name: tensor.detach() for name, tensor in parts.weights.can_change().items()}
         own = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
-        saved = target and Packed(None, {name: t for name, t in target.state.tensors.items() if name in live})
+        saved = Packed(None, {name: t for name, t in target.state.tensors.items() if name in live}) if target else None
         parts.rewound.receive(saved, live)
         parts.buffers.save()
         try:

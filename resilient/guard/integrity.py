@@ -61,7 +61,7 @@ def non_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
 
 
 class Integrity:
-    def __init__(self, weights: Weights, ema: Ema, ranks: Ranks, trusted: Callable[[str], torch.Tensor | None]):
+    def __init__(self, weights: Weights, ema: Ema, ranks: Ranks, trusted: Callable[[str], torch.Tensor | None]) -> None:
         self.weights, self.ema, self.ranks, self._trusted = weights, ema, ranks, trusted
         self.torn = False  # an update was cut short on this rank
         self._agreed: dict[str, int] = {}

@@ -91,7 +91,9 @@ def release(error: BaseException, names: Mapping[int, str]) -> str | None:
 
 
 class Passes:
-    def __init__(self, model: nn.Module, weights: Weights, precision: Precision, reducer: Reducer | None, ranks: Ranks):
+    def __init__(
+        self, model: nn.Module, weights: Weights, precision: Precision, reducer: Reducer | None, ranks: Ranks
+    ) -> None:
         self.model, self.weights, self.precision, self.reducer, self.ranks = model, weights, precision, reducer, ranks
         self.names = {id(module): name for name, module in weights.module.named_modules()}
         self.smallest = 2 if any(isinstance(module, _BatchNorm) for module in weights.module.modules()) else 1

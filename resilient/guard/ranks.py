@@ -21,7 +21,7 @@ class Ranks:
     """The process group, or one process on its own. A watchdog may read the counters from another thread."""
 
     def __init__(self, device: torch.device, alone: bool = False) -> None:
-        self.device = device
+        self.device = torch.device("cpu") if device.type == "cpu" else device  # a move to "cpu:0" would copy
         self.rank, self.size = (
             (0, 1) if alone or not dist.is_initialized() else (dist.get_rank(), dist.get_world_size())
         )
@@ -69,8 +69,14 @@ class Ranks:
     def broadcast(self, tensors: list[torch.Tensor], source: int = 0) -> None:
         if self.size == 1 or not tensors:
             return
-        staged = [tensor.detach().to(self.device) for tensor in tensors]
-        self.call(dist._broadcast_coalesced, dist.group.WORLD, staged, BROADCAST_BYTES, source)
-        for tensor, copy in zip(tensors, staged):
-            if tensor.device != copy.device:
-                tensor.detach().copy_(copy)
+        group, size = [], 0
+        for count, tensor in enumerate(tensors, 1):
+            group.append(tensor.detach())
+            size += tensor.numel() * tensor.element_size()
+            if size >= BROADCAST_BYTES or count == len(tensors):
+                staged = [member.to(self.device) for member in group]  # NCCL cannot send host memory
+                self.call(dist._broadcast_coalesced, dist.group.WORLD, staged, BROADCAST_BYTES, source)
+                for member, copy in zip(group, staged):
+                    if copy is not member:
+                        member.copy_(copy)
+                group, size = [], 0

@@ -71,7 +71,8 @@ class Trace:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """The hooks are global, so they also see a frozen model that the loss function keeps to itself."""
-        hooks = [register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave)]
+        enter: Any = self._enter
+        hooks = [register_module_forward_pre_hook(enter), register_module_forward_hook(self._leave)]
         try:
             yield
         finally:
@@ -105,7 +106,7 @@ class Trace:
         self.calls.append(call)
 
     def culprit(self, healthy: Trace | None = None) -> tuple[str, str] | None:
-        """(module, "forward" or "backward"). What is non-finite in a healthy pass too is a mask or a marker."""
+        """(module, "input", "forward" or "backward"). What is non-finite in a healthy pass too is only a mask."""
         usual = [] if healthy is None else healthy.calls
         usual_outputs = {call.name for call in usual if not call.outputs.finite}
         usual_inputs = {call.name for call in usual if not call.inputs.finite}
@@ -115,7 +116,9 @@ class Trace:
                 parent = call.parent
                 handed_down = not call.inputs.finite and call.name not in usual_inputs
                 made_by_parent = handed_down and parent and parent.name and parent.inputs.finite
-                return (parent.name if parent and made_by_parent else call.name), "forward"
+                if parent and made_by_parent:
+                    return parent.name, "forward"
+                return call.name, "input" if handed_down and healthy else "forward"
         sources = [
             call
             for call in self.calls

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 log = logging.getLogger("resilient")
+LOG_EVERY_S = 20
 
 
 class _AboveTheBar(logging.Handler):
@@ -41,24 +43,34 @@ def banner(text: str) -> None:
 
 
 class Progress:
-    """A live bar on a terminal, and a line now and then in a log."""
+    """A live bar on a terminal; in a log, the same bar as a line now and then."""
 
     def __init__(self, step: int, total: int, shown: bool) -> None:
-        live = sys.stderr.isatty()
-        self._bar = tqdm(
-            initial=step, total=total, unit="step", disable=not shown, dynamic_ncols=live, miniters=1,
-            mininterval=0.2 if live else 30,
-        )  # fmt: skip
+        self._first, self._step, self._total, self._loss = step, step, total, ""
+        self._started = self._printed = time.monotonic()
+        self._logged = shown and not sys.stderr.isatty()
+        self._bar = tqdm(initial=step, total=total, unit="step", disable=not shown or self._logged, dynamic_ncols=True)
 
     def show(self, step: int, loss: float | None) -> None:
-        bar = self._bar
-        if not bar.disable:
-            if loss is not None:
-                bar.postfix = f"loss={loss:.4g}"
-            bar.update(step - bar.n)
+        self._step, self._loss = step, self._loss if loss is None else f"loss={loss:.4g}"
+        if not self._bar.disable:
+            self._bar.postfix = self._loss
+            self._bar.update(step - self._bar.n)
+        elif self._logged and time.monotonic() - self._printed > LOG_EVERY_S:
+            self._log()
+
+    def _log(self) -> None:
+        self._printed = time.monotonic()
+        elapsed, first = self._printed - self._started, min(self._first, self._step)
+        log.info(
+            "%s", tqdm.format_meter(self._step, self._total, elapsed, unit="step", postfix=self._loss, initial=first)
+        )
 
     def close(self) -> None:
         self._bar.close()
+        if self._logged:
+            self._logged = False
+            self._log()
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

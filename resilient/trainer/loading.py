@@ -95,9 +95,8 @@ class Reader:
     def _others_pass(self, use: Callable[[Any], Any]) -> bool:
         """When a whole batch fails: does any sample work, or is this a bug?"""
         size = 0 if is_iterable(self.dataset) else len(self.dataset)
-        return any(
-            _raised(lambda i=i: use(self.dataset[i])) is None for i in range(0, size, max(1, size // CONTROL_SAMPLES))
-        )  # type: ignore[misc]
+        indices = range(0, size, max(1, size // CONTROL_SAMPLES))
+        return any(_raised(lambda i: use(self.dataset[i]), index) is None for index in indices)
 
     def collate(self, samples: Sequence[Any], seed: int) -> Any:
         rng.seed(seed + 1)
@@ -126,7 +125,7 @@ class Reader:
         """Samples that fail alone, or else the few that do not go with the rest. Empty when it is a bug."""
 
         def failing(*company: Any) -> dict[int, str]:
-            errors = [_raised(lambda s=sample: self._collate([*company, s])) for sample in samples]  # type: ignore[misc]
+            errors = [_raised(self._collate, [*company, sample]) for sample in samples]
             return {position: describe(error) for position, error in enumerate(errors) if error}
 
         if alone := failing():
@@ -135,9 +134,9 @@ class Reader:
         return {} if is_most(len(odd), len(samples)) or 2 * len(odd) >= len(samples) else odd
 
 
-def _raised(action: Callable[[], Any]) -> Exception | None:
+def _raised(action: Callable[[Any], Any], argument: Any) -> Exception | None:
     try:
-        action()
+        action(argument)
     except Exception as error:
         return error
     return None
@@ -159,7 +158,7 @@ def _unchanged(loaded: Loaded) -> Loaded:
 def read_ahead(reader: Reader, requests: Iterable[Request], workers: int, pin: bool) -> Iterator[Loaded]:
     if not workers:
         return map(reader.read, requests)
-    loader = DataLoader(
+    loader: DataLoader[Any] = DataLoader(
         reader,  # type: ignore[arg-type]
         batch_size=None,
         sampler=requests,

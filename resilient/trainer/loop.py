@@ -284,7 +284,7 @@ class Trainer:
         if last:
             self.keeper.trust_all()
             best = self.keeper.best()
-        self.best_step = self.ranks.share(best and best.step)
+        self.best_step = self.ranks.share(best.step if best else None)
         if self.recipe.test_data is not None:
             self._test(best, last)
         if self.interrupted:

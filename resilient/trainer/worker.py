@@ -23,6 +23,7 @@ from resilient.guard.events import Event
 from resilient.guard.experiments import describe, is_out_of_memory
 from resilient.guard.ranks import PeerLost, Ranks
 from resilient.guard.rescue import FailedElsewhere
+from resilient.reporting.page import write_report
 from resilient.storage import RowLog, optional_write, replace_text
 from resilient.trainer import checkpoint, console, restarts, run_folder
 from resilient.trainer.loop import Trainer
@@ -162,6 +163,10 @@ class Worker:
             checkpoint=None if newest is None else checkpoint.folder_of(folder, newest).name,
             quarantined=len(trainer.stream.quarantine.entries) if trainer else 0,
         )  # fmt: skip
+        try:
+            write_report(folder)
+        except Exception as error:
+            log.warning("report.html could not be written (%s)", describe(error))
         if self.tracker:
             self.tracker.close(summary, tracker_wait_s)
         if not quiet:
