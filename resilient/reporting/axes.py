@@ -76,7 +76,7 @@ def _fit(
 ) -> tuple[float, float]:
     low, high = map(float, spread(np.array([low, high])))
     if high - low <= max(1e-6 * abs(high), 1e-100):
-        half = max(abs(high) / 2, 1e-100) if high else 1.0
+        half = max(abs(high) / 2, 1e-100) if high and spread is np.asarray else 1.0
         low, high = low - half, high + half
     span = high - low
     if abandoned.size:

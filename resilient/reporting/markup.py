@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 LONGEST_TEXT = 3000
 ACTIONS = ("retry", "drop_samples", "skip", "change_precision", "resync", "rollback", "restart", "stop")
@@ -39,7 +40,11 @@ def badge(action: str, label: str | None = None) -> Markup:
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> str:
     head = "".join(f"<th>{text(cell)}</th>" for cell in header)
-    body = "".join("<tr>" + "".join(f"<td>{text(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    labels = [f' data-label="{text(name)}"' for name in header] if kind else []  # for a window too narrow for columns
+    body = ""
+    for row in rows:
+        cells = (f"<td{label}>{text(cell)}</td>" for cell, label in zip(row, chain(labels, repeat(""))))
+        body += f"<tr>{''.join(cells)}</tr>"
     return (
         f'<div class="scroll"><table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
     )
