@@ -1,11 +1,11 @@
 # @package _global_
-# The published long-horizon protocol for ETTh1. Give the file: recipe.data=ETTh1.csv
+# The published long-horizon protocol for ETTh1. Point recipe.data at the file from github.com/zhouhaoyi/ETDataset.
 defaults:
   - timeseries
   - _self_
 
 recipe:
-  data: ???
+  data: ETTh1.csv
   horizon: 96
   context: 336
   split: [8640, 11520, 14400]

@@ -77,7 +77,7 @@ def _read(source: Path, metadata: Mapping[str, Any], options: dict[str, Any]) ->
     if frequency.unit == "step":
         log.warning("%s has no dates or no frequency, so the timestamps are step numbers.", source)
     elif expected and str(frequency) != str(expected):
-        log.warning("%s has a value every %s, but the model was trained on one every %s.", source, frequency, expected)
+        log.warning("%s has values %s apart, but in training they were %s apart.", source, frequency, expected)
     return found
 
 

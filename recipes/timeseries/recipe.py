@@ -82,7 +82,7 @@ def build(
     else:
         held_out = _read("val_data", val_data, reading)
         if str(held_out.series[0].frequency) != str(frequency):
-            raise InputError(f"recipe.val_data has a value every {held_out.series[0].frequency}, not every {frequency}")
+            raise InputError(f"recipe.val_data has values {held_out.series[0].frequency} apart, not {frequency}")
         left_out += held_out.left_out
         later = [one.without_long_tail(horizon) for one in held_out.series]
         splits = split_by_file(series, later, horizon, patch, context)
@@ -103,7 +103,7 @@ def build(
         raise InputError("recipe.select_by=mase is undefined, since no series changes during training. Use loss.")
 
     log.info(
-        f"{data or 'Tourism monthly'}: {len(found.series):,} series, a value every {frequency}. Season {season}, "
+        f"{data or 'Tourism monthly'}: {len(found.series):,} series, with values {frequency} apart. Season {season}, "
         f"context {context}, horizon {horizon}. Windows: {len(train):,} train, {len(val):,} val, {len(test):,} test."
     )
     sizes = {"context": context, "horizon": horizon, "patch": patch, "width": width, "layers": layers}
