@@ -77,9 +77,16 @@ class Buffers:
                 owner._buffers[key] = tensor.copy_(copy)
 
     def peak(self) -> torch.Tensor | None:
-        """The largest running statistic. A huge input shows here even when normalisation hides it from the loss."""
-        statistics = [tensor.reshape(-1) for tensor in self.named(self.statistics).values()]
-        return torch.cat(statistics).abs().max() if statistics else None
+        """The largest running variance. A huge input shows here even when normalisation hides it from the loss.
+
+        Means count as the variance that they would cause, since a sample that is tried alone has none.
+        """
+        if not (statistics := self.named(self.statistics)):
+            return None
+        means = torch.cat([tensor for name, tensor in statistics.items() if name.endswith("mean")]).float()
+        return torch.cat(
+            [means.square_().mul_(10), *(t for name, t in statistics.items() if name.endswith("var"))]
+        ).max()
 
     def need_review(self) -> bool:
         return self.learning > 0 or any(self._get(name) is None for name in self.watched())

@@ -156,7 +156,7 @@ class Examination:
         outcomes = [self._try(piece, [position], mode) for position in piece.kept[:15]]
         if sound := [outcome for outcome in outcomes if outcome.symptom(Limits()) is None]:
             loss, peak = (statistics.median_low(values) for values in zip(*((o.loss, o.peak) for o in sound)))
-            self.limits = self.limits.around(loss, max(peak, peak**2))  # a lone sample has a mean but no variance
+            self.limits = self.limits.around(loss, peak)
 
     def _confirmed(self, piece: Piece, guilty: list[int], mode: str, symptom: Symptom) -> list[int]:
         """Those that also spoil sound company. A row of padding fails alone, and harms no batch."""

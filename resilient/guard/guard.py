@@ -198,7 +198,7 @@ class Guard:
                 parts.reducer.rebuild()
         if not self._started:
             self._start()
-        parts.attempt, parts.left_out = parts.books.ledger.attempt + 1, []
+        parts.attempt, parts.left_out = parts.books.ledger.attempt + 1, 0
         parts.buffers.save()
         mode = parts.precision.name
         scale = parts.loss_scale.value if mode == "fp16" else 1.0
@@ -238,6 +238,9 @@ class Guard:
             history.control = next((piece for piece in window if piece.share), history.control)
             if not parts.level.streak:
                 history.snapshots.vouch()
+                history.high_windows.clear()
+        else:
+            history.high_windows.append(window)
         parts.books.ledger = policy.after_update(parts.books.ledger, parts.clock.step, parts.options)
         return {
             "loss": tally.loss, "grad_norm": tally.grad_norm, "clip_limit": limit, "loss_scale": parts.passes.scale,

@@ -6,6 +6,7 @@ Every method is collective.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from resilient.packing import Packed
 if TYPE_CHECKING:
     from resilient.guard.parts import Parts
 
+EVIDENCE = 6  # one batch is too noisy to condemn the weights
 MODEL = "model/tensors/"
 
 
@@ -47,6 +49,7 @@ class History:
         self.snapshots = Snapshots(parts.options, parts.folder)
         self.integrity = Integrity(parts.weights, parts.ema, parts.ranks, self._trusted_tensor)
         self.last_window: list[Piece] = []
+        self.high_windows: deque[list[Piece]] = deque(maxlen=EVIDENCE)  # of the present streak
         self.control: Piece | None = None  # a micro-batch of the last calm update
         self.checked_at: int | None = None  # the attempt at which the state was last found sound
         self.rewound_to: int | None = None
@@ -128,6 +131,7 @@ class History:
         parts.rewound.restore(target.state if target else None)
         self.snapshots.rewind(parts.clock.step)
         self.integrity.forget()
+        self.high_windows.clear()
         self.last_window, self.checked_at, self.rewound_to = [], None, parts.clock.step
         return True
 
@@ -191,6 +195,8 @@ class History:
         """Check the state and the loss of the present weights; False when that took a rollback."""
         if not self.check():
             return False
-        if fault := self.blown_up(self.last_window):
+        windows = [*self.high_windows] or [self.last_window]
+        self.high_windows.clear()
+        if fault := self.blown_up([piece for window in windows for piece in window]):
             self.give_up(fault)
         return fault is None

@@ -132,4 +132,4 @@ def model_is_to_blame(
         return False
     if trusted_then > now - 0.1 * margin:  # so early a snapshot that it was no better than this
         return trusted - trusted_then < 0.5 * (now - base)
-    return now - trusted > max(0.5 * (now - trusted_then), 0.1 * margin)
+    return now - trusted > max(0.6 * (now - trusted_then), 0.1 * margin)

@@ -54,7 +54,7 @@ class Parts:
         self.clock, self.books = Clock(), Books()
         self.journal = Journal(folder, self.ranks.first)
         self.incidents = Incidents(folder, options.incident_disk_gb, self.weights, self.ranks.rank)
-        self.left_out: list[int] = []  # this attempt's samples that were left out without being blamed
+        self.left_out = 0  # this attempt's samples that were left out without being blamed
         self.attempt = 0  # the one under way, or else the last one
         # Each part is stored under its name and loads itself, which leaves room for a second optimizer and for shards.
         self.rewound = RewoundState(

@@ -98,6 +98,7 @@ class Passes:
         self.names = {id(module): name for name, module in weights.module.named_modules()}
         self.smallest = 2 if any(isinstance(module, _BatchNorm) for module in weights.module.modules()) else 1
         self._sparse = has_sparse_gradients(weights.module)
+        self._absent: list[nn.Parameter] = []  # those that no rank used in the last window
         self._zero = torch.zeros((), device=ranks.device)
         self.begin(precision.name, 1.0, 1)
 
@@ -176,11 +177,14 @@ class Passes:
             return [p.grad._values() if p.grad.is_sparse else p.grad for p in trained if p.grad is not None]
         return [gradient for p in trained if (gradient := p.grad) is not None]
 
-    def grad_norm(self, scale: float) -> torch.Tensor:
+    def grad_norm(self, scale: float, absent: Sequence[nn.Parameter] = ()) -> torch.Tensor:
         """Unscales the gradients in place, and measures them as `clip_grad_norm_` does."""
         gradients = self.gradients()
         if gradients and scale != 1:
             torch._foreach_mul_(gradients, 1 / scale)
+        if absent:
+            zeros = {id(parameter.grad) for parameter in absent}
+            gradients = [gradient for gradient in gradients if id(gradient) not in zeros]
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else self._zero
 
     @torch.no_grad()
@@ -189,7 +193,7 @@ class Passes:
         ranks, reducer, buffers = self.ranks, self.reducer, self.weights.buffers
         names = sorted(self._terms)
         loss, worst = self._summed_losses()
-        norm = own = self.grad_norm(self.scale)
+        norm = own = self.grad_norm(self.scale, self._absent)
         if reducer:
             squares = reducer.traffic.squares or [self._zero]
             own = squares[0] if len(squares) == 1 else torch.stack(squares).sum()
@@ -244,9 +248,14 @@ class Passes:
         ballots = [Ballot(*numbers[start : start + width]) for start in range(0, terms, width)]
         if any(ballot.raised for ballot in ballots):
             reducer.rebuild()
-        for position in reducer.unused:
-            if numbers[unused + position] == ranks.size:
-                reducer.parameters[position].grad = None
+            return ballots, []
+        absent = [reducer.parameters[i] for i in reducer.unused if numbers[unused + i] == ranks.size]
+        for parameter in absent:
+            parameter.grad = None
+        if list(map(id, absent)) != list(map(id, self._absent)):
+            # The norm was taken on the guess that the same ones were absent. Even zeros would change its rounding.
+            self._absent, norm = absent, ranks.share(float(self.grad_norm(1.0)))
+            ballots = [ballot._replace(grad_norm=norm) for ballot in ballots]
         return ballots, numbers[terms:unused]
 
     def redo(self, window: list[Piece], mode: str, scale: float) -> Tally:

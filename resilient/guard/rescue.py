@@ -55,6 +55,7 @@ class Rescue:
             rounds += not findings or any(finding.kind != "scale" for finding in findings)
             fault = self._judge(findings)
             if fault is None and rounds > ROUNDS:
+                self._raise_bug(findings)
                 fault = self._fault("unknown", findings) if findings else Fault("state", "the state keeps going bad")
             if fault:
                 self._give_up(fault)
@@ -75,8 +76,9 @@ class Rescue:
             examination = Examination(parts.passes, self.limits, self.history.control, parts.loss_scale.floor, first)
             findings = examination.run(self.window, tally.ballots[parts.ranks.rank])
             self._error = examination.error
-            if findings[0].kind == "transient" and self._error and not isinstance(self._error, PASSING_ERRORS):
-                findings[0].kind = "transient" if findings[0].symptom == "memory" else "model"
+            vanished = findings[0].kind == "transient" and findings[0].symptom == "error"
+            if vanished and not isinstance(self._error, PASSING_ERRORS):
+                findings[0].kind = "model"
         return [finding for own in parts.ranks.gather(findings) for finding in own]
 
     def _judge(self, findings: list[Finding]) -> Fault | None:
@@ -86,10 +88,7 @@ class Rescue:
         if broken := [finding for finding in unexplained if finding.symptom != "absurd"]:
             if self._passes_on_trusted_weights(broken):
                 return self._fault("diverged", broken, ", though the last trusted weights pass")
-            if bugs := [finding for finding in broken if finding.symptom == "error"]:
-                if self._error and any(finding.rank == self.parts.ranks.rank for finding in bugs):
-                    raise self._error
-                raise FailedElsewhere(f"{bugs[0].error}{on_ranks([bugs[0].rank])}")
+            self._raise_bug(broken)
             if hopeless := [finding for finding in broken if finding.kind == "model"]:
                 memory = hopeless[0].symptom == "memory"
                 tried = ", even for one sample" if memory else ", which no retry, precision or choice of samples cures"
@@ -103,6 +102,13 @@ class Rescue:
         if any(finding.kind == "ordinary" for finding in findings) and all(f.kind != "samples" for f in findings):
             self.limits = Limits()
         return None
+
+    def _raise_bug(self, findings: list[Finding]) -> None:
+        """An exception that nothing explains is the user's to see."""
+        if bugs := [finding for finding in findings if finding.symptom == "error"]:
+            if self._error and any(finding.rank == self.parts.ranks.rank for finding in bugs):
+                raise self._error
+            raise FailedElsewhere(f"{bugs[0].error}{on_ranks([bugs[0].rank])}")
 
     def _passes_on_trusted_weights(self, findings: list[Finding]) -> bool:
         parts = self.parts
@@ -158,7 +164,7 @@ class Rescue:
         self._announce_drops("samples", "Left out.")
         whole = [(finding, fault) for finding, fault in self.remedied if finding.kind == "batch"]
         self.parts.level.streak += any(finding.wild for finding, _ in whole)
-        self.parts.left_out += [sample for finding, _ in whole for sample in finding.samples]
+        self.parts.left_out += sum(len(finding.samples) for finding, _ in whole)
         if whole:
             text = f"{whole[0][1].text} for the batch as a whole, through no fault of the model"
             ranks = sorted({finding.rank for finding, _ in whole})
@@ -176,7 +182,7 @@ class Rescue:
                     fault = replace(fault, samples=finding.samples, text=f"{who} gave {fault.text}")
                 else:
                     fault = replace(fault, text=f"{fault.text} for the whole{which or ' batch'}")
-                    self.parts.left_out += finding.samples
+                    self.parts.left_out += len(finding.samples)
                 self.history.report("drop_samples", replace(fault, cause="data"), remedy)
 
     def _announce(self) -> None:

@@ -11,6 +11,7 @@ from resilient.trainer.guarded import TrainerGuard
 from resilient.trainer.loading import Loaded
 from resilient.trainer.stream import Stream
 
+LASTING = 20
 ENOUGH_SEEN = 1000  # of an iterable dataset, before its bad share means anything
 
 
@@ -25,7 +26,7 @@ class BadData:
     def __init__(self, guard: TrainerGuard, stream: Stream, max_share: float) -> None:
         self.guard, self.stream, self.max_share = guard, stream, max_share
         self.quarantine = stream.quarantine
-        self._suspects: set[int] = set()  # left out with a whole batch, and not blamed one by one
+        self._run = self._suspects = 0  # attempts in a row that left out a whole batch, and the samples in those
         self._dropped, self._since = 0, stream.position
 
     def note(self, loaded: Loaded) -> None:
@@ -47,17 +48,16 @@ class BadData:
                 self._dropped += 1
                 self.quarantine.add(index, event.step, self.stream.position, event.message.partition(": ")[2])
 
-    def enforce_limit(self, left_out: list[int]) -> None:
+    def enforce_limit(self, left_out: int) -> None:
         """Collective. Raises TrainingStopped when too much of the data is bad."""
+        self._run = self._run + 1 if left_out else 0
+        self._suspects = self._suspects + left_out if left_out else 0
         if self.stream.size is None:
-            self._dropped += len(left_out)
             bad, total = self._dropped, max(ENOUGH_SEEN, self.stream.position - self._since)
         else:
-            self._suspects.update(left_out)
             bad, total = len(self.quarantine.entries), self.stream.size
-        # A batch that fails as a whole now and then is not broken data, however many of them a long run meets.
-        self._suspects = self._suspects if left_out else set()
-        bad = max(bad, len(self._suspects) if self.guard.parts.books.ledger.failed >= 20 else 0)
+        if self._run >= LASTING:  # a batch that fails as a whole now and then is no sign of broken data
+            bad = min(total, bad + self._suspects)
         if bad > self.max_share * total:
             self.guard.history.stop(
                 Fault("data", f"the data is broken: {bad} of {total} samples are bad"),

@@ -70,6 +70,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     others = {name: tensor for name, tensor in checkpoint.state.tensors.items() if name not in exported}
     record = {"state": checkpoint.state.skeleton, "keys": checkpoint.keys, "kept": checkpoint.kept}
     partial = folder.with_name(f".{folder.name}.partial")
+    replaced = folder.with_name(f".{folder.name}.partial-replaced")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
@@ -80,12 +81,14 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         }
         manifest = {"format": FORMAT, "step": checkpoint.step, "score": checkpoint.score, "files": files}
         write_chunks(partial / "manifest.json", [json.dumps(_sealed(manifest), indent=1).encode()])
-        if checkpoint.trusted:
+        if checkpoint.trusted or is_trusted(folder):
             (partial / "trusted").touch()
-        remove(folder)
+        if folder.exists():
+            folder.rename(replaced)
         publish(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
 
 
 def remove(folder: Path) -> None:

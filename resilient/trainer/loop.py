@@ -64,7 +64,7 @@ class Trainer:
         try:
             self.guard.begin(self._trusted)
             self._save(now=True, trusted=self._trusted, unless_on_disk=True)
-            self.bad_data.enforce_limit([])
+            self.bad_data.enforce_limit(0)
             while True:
                 while self.step < self.runner.max_train_steps and not self.interrupted:
                     self._attend(self._attempt())
@@ -81,6 +81,8 @@ class Trainer:
             with self._slowly():
                 self._settle(rewound=True)
                 if self.guard.history.rewound_to == self.step:
+                    books = self.parts.books  # whoever resumes has changed something, and gets a full budget
+                    books.ledger = replace(books.ledger, failed=0, skips=0, escalation=0, lr_scale=1.0)
                     self._save(now=True, trusted=True, unless_on_disk=True)
             return "stopped", str(stop)
 
@@ -89,6 +91,7 @@ class Trainer:
         if self.watchdog.signal:
             self.guard.announce(INTERRUPT)
         step = self.step
+        self.watchdog.slow |= self.stream.must_start_workers
         for _ in range(self.runner.gradient_accumulation_steps):
             batch, loaded = self.stream.next()
             self.bad_data.note(loaded)
@@ -152,7 +155,6 @@ class Trainer:
             with self._slowly():
                 if self.ranks.first:
                     self.keeper.rewind(self.step)
-            self.watchdog.slow |= self.runner.num_workers > 0
         return rewound
 
     @contextmanager

@@ -37,6 +37,10 @@ class Stream:
         if recipe.lengths is not None and len(recipe.lengths) != self.size:
             raise InputError(f"the recipe gives {len(recipe.lengths)} lengths for {self.size} training samples")
 
+    @property
+    def must_start_workers(self) -> bool:
+        return self._ahead is None and self.size is not None and self.runner.num_workers > 0
+
     def seed_for(self, purpose: str, position: int) -> int:
         return rng.derive(self.seed, self.rollbacks, self.ranks.rank, purpose, position)
 

@@ -1,0 +1,71 @@
+"""Runs the commands as a user would, in a process group of their own and under a timeout."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+TOY = [
+    "++recipe._target_=toy.build", "wandb.mode=disabled", "runner.train_batch_size=8", "runner.max_train_steps=80",
+    "runner.learning_rate=0.01", "runner.checkpointing_steps=20", "runner.validation_steps=20", "ema.decay=0.9",
+]  # fmt: skip
+
+
+class Command:
+    def __init__(self, *arguments, cwd=None, env=None):
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", *map(str, arguments)], cwd=cwd, env={**environment, **ENVIRONMENT, **(env or {})},
+            stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True,
+        )  # fmt: skip
+
+    def wait(self, code=0, timeout=240):
+        """The output."""
+        try:
+            output = self.process.communicate(timeout=timeout)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            pytest.fail(f"it hung:\n{self.process.communicate()[0]}")
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        assert self.process.returncode == code, output
+        return output
+
+
+class Run:
+    def __init__(self, folder, *overrides):
+        self.folder, self.overrides = Path(folder), overrides
+
+    def start(self, *more, launcher=(), env=None):
+        merged = {override.partition("=")[0]: override for override in [*TOY, *self.overrides, *more]}
+        return Command(
+            *launcher, "resilient.train", f"run_dir={self.folder}", *merged.values(), env=env, cwd=self.folder.parent
+        )
+
+    def train(self, *more, code=0, **options):
+        return self.start(*more, **options).wait(code)
+
+    def rows(self, name):
+        return [json.loads(line, parse_constant=pytest.fail) for line in (self.folder / f"{name}.jsonl").open()]
+
+    def actions(self):
+        return [event["action"] for event in self.rows("events")]
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    def final(self):
+        files = {name: load_file(self.folder / "final" / f"{name}.safetensors") for name in ("model", "ema")}
+        return {f"{name}/{key}": tensor for name, tensors in files.items() for key, tensor in tensors.items()}
+
+    def checkpoints(self):
+        return sorted(int(path.name.partition("-")[2]) for path in self.folder.glob("checkpoint-*"))

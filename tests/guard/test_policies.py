@@ -1,0 +1,156 @@
+"""The policies, against formulas worked independently and under random sequences."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from resilient import InputError
+from resilient.guard import policy
+from resilient.guard.clipping import make_clip
+from resilient.guard.experiments import bisect
+from resilient.guard.level import Level
+from resilient.guard.precision import LossScale, resolve
+
+norms = st.lists(st.just(0.0) | st.floats(1e-12, 1e12), min_size=1, max_size=120)
+
+
+def clipped_norm(clip, norm):
+    layer = nn.Linear(4, 1, bias=False)
+    layer.weight.grad = torch.full((1, 4), norm / 2)
+    clip.apply(layer, [layer.weight], norm)
+    return layer.weight.grad.norm().item()
+
+
+def test_zclip_follows_its_formula():
+    sequence = np.random.default_rng(0).normal(5, 0.5, 80)
+    sequence[[40, 60]] = 50, 9
+    clip, mean, variance = make_clip("zclip"), sequence[:25].mean(), sequence[:25].var()
+    assert [clipped_norm(clip, norm) for norm in sequence[:25]] == pytest.approx(sequence[:25])
+    for norm in sequence[25:]:
+        z = (norm - mean) / variance**0.5
+        expected = mean + 2.5**2 * variance**0.5 / z if z > 2.5 else norm
+        assert clipped_norm(clip, norm) == pytest.approx(expected, rel=1e-5)
+        mean = 0.97 * mean + 0.03 * expected
+        variance = 0.97 * variance + 0.03 * (expected - mean) ** 2
+
+
+@given(norms, st.floats(0, 100))
+def test_autoclip_is_a_percentile_of_a_bounded_history(sequence, percentile):
+    clip, seen = make_clip({"name": "autoclip", "percentile": percentile, "history": 20}), []
+    for norm in sequence:
+        seen += [norm] * (norm > 0)
+        expected = pytest.approx(np.percentile(seen[-20:], percentile), abs=1e-12 * max(seen)) if seen else None
+        assert clip.limit(norm) == expected
+
+
+def test_norm_and_none():
+    assert clipped_norm(make_clip({"name": "norm", "max_norm": 2}), 10.0) == pytest.approx(2)
+    assert clipped_norm(make_clip("norm"), 0.5) == 0.5
+    assert clipped_norm(make_clip("none"), 1e6) == 1e6
+
+
+def test_agc_clips_each_output_unit_by_its_own_weights():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 4), nn.Conv1d(2, 3, 2), nn.ConvTranspose1d(2, 3, 2))
+    net[0].weight.data[1] = 0
+    expected = []
+    for layer, axis in zip(net, (0, 0, 1)):
+        layer.weight.grad = torch.randn_like(layer.weight)
+        layer.weight.grad.select(axis, 0).mul_(1e-5)
+        units = zip(layer.weight.detach().unbind(axis), layer.weight.grad.unbind(axis))
+        expected.append(torch.stack([g * min(1, 0.01 * max(w.norm(), 1e-3) / g.norm()) for w, g in units], axis))
+    make_clip("agc").apply(net, list(net.parameters()), 1.0)
+    torch.testing.assert_close([layer.weight.grad for layer in net], expected, atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["zclip", "autoclip"])
+def test_the_limit_survives_a_spike_and_zeros_and_follows_a_lasting_rise(name):
+    clip, noise = make_clip(name), np.random.default_rng(0)
+    for norm in [*noise.normal(1, 0.05, 60), 1e6, *[0.0] * 300]:
+        limit = clip.limit(norm)
+    assert 0.8 < limit < 1.3
+    for norm in noise.normal(10, 0.5, 1000 if name == "autoclip" else 15):
+        limit = clip.limit(norm)
+    assert 8 < limit < 13
+
+
+@given(st.sampled_from(["zclip", "autoclip"]), norms, norms)
+def test_clip_state_stays_finite_and_resumes_exactly(name, before, after):
+    clip, resumed = make_clip(name), make_clip(name)
+    for norm in before:
+        clip.limit(norm)
+    resumed.load_state_dict(clip.state_dict())
+    limits = [clip.limit(norm) for norm in after]
+    assert limits == [resumed.limit(norm) for norm in after]
+    assert all(limit is None or 0 < limit < math.inf for limit in limits)
+
+
+def test_the_loss_scale_waits_for_a_second_overflow_grows_and_has_a_floor():
+    scale, values = LossScale(initial=16, floor=4, growth_steps=2), []
+    for overflow in [True, True, False, False, True, False, False, *[True] * 8]:
+        scale.overflowed(scale.value / 2) if overflow else scale.passed()
+        values.append(scale.value)
+    assert values == [16, 8, 8, 16, 16, 16, 32, 32, 16, 16, 8, 8, 4, 4, 4]
+
+
+def test_auto_precision_depends_on_the_device():
+    assert [resolve("auto", *device) for device in [("cuda", True), ("cuda", False), ("cpu", True)]] == [
+        "bf16",
+        "fp16",
+        "fp32",
+    ]
+    with pytest.raises(InputError, match="no bf16.*precision=fp16"):
+        resolve("bf16", "cuda", False)
+
+
+def test_rollbacks_escalate_and_progress_refills_the_budget():
+    options, ledger, seen = policy.Recovery(), policy.Ledger(), []
+    for _ in range(6):
+        decision, ledger = policy.after_failure(ledger, "diverged", 500, options)
+        seen.append((decision.action, decision.further_back, ledger.lr_scale))
+    rollbacks = [("rollback", back, rate) for back, rate in [(0, 1), (1, 1), (0, 0.5), (1, 0.25), (0, 0.125)]]
+    assert seen == [*rollbacks, ("stop", False, 0.125)]
+    assert policy.after_update(ledger, 599, options).escalation == 5
+    assert policy.after_update(ledger, 600, options).escalation == 0
+
+
+@given(st.lists(st.sampled_from(["data", "unknown", "memory", "state", "diverged", "update"]), min_size=1, max_size=30))
+def test_any_mix_of_failures_that_never_passes_a_step_ends_in_a_stop(pattern):
+    options, ledger, step = policy.Recovery(), policy.Ledger(), 0
+    for attempt in range(2000):
+        cause = pattern[attempt % len(pattern)]
+        if cause == "update" and step < 40:
+            ledger = policy.after_update(ledger, step := step + 1, options)
+            continue
+        decision, ledger = policy.after_failure(ledger, cause.replace("update", "data"), step, options)
+        if decision.action == "stop":
+            return
+        step = 0 if decision.action == "rollback" else step
+    pytest.fail("no stop")
+
+
+@given(
+    st.integers(2, 200).flatmap(
+        lambda n: st.tuples(st.just(n), st.sets(st.integers(0, n - 1), min_size=1, max_size=n // 2))
+    )
+)
+def test_bisection_finds_exactly_the_guilty_in_few_trials(case):
+    size, guilty = case
+    trials = []
+    found = bisect(list(range(size)), lambda group: trials.append(group) or bool(guilty & set(group)))
+    assert sorted(found) == sorted(guilty)
+    assert len(trials) <= 2 * len(guilty) * math.ceil(math.log2(size))
+
+
+@given(st.integers(0, 1000), st.floats(1e-6, 1e6), st.floats(-3, 3), st.floats(0.01, 0.5))
+def test_a_noisy_falling_loss_never_makes_a_streak_and_a_jump_does(seed, unit, offset, noise):
+    level, steps = Level(1.0), np.arange(400)
+    for loss in unit * (offset + (1 + 4 * np.exp(-steps / 50)) * np.random.default_rng(seed).lognormal(0, noise, 400)):
+        level.observe(loss, 0)
+        assert level.streak < 10
+    assert not any(level.observe(unit * 30, 0) for _ in range(10))

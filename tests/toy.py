@@ -1,0 +1,123 @@
+"""A user's recipe for the tests of the commands: dropout, BatchNorm, random augmentation, and planned mishaps."""
+
+import os
+import random
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from rig import Net, draw, mse
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from resilient import Audio, Image, Recipe, Table
+
+SIZE = 300
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, size, seed, augment, bad=(), misshapen=()):
+        self.data, self.augment, self.bad, self.misshapen = draw(seed, size), augment, bad, misshapen
+
+    def __len__(self):
+        return len(self.data["x"])
+
+    def sample_name(self, index):
+        return f"clip-{index}.wav"
+
+    def __getitem__(self, index):
+        noise = 0.01 * (torch.randn(4) + np.random.rand() + random.random()) if self.augment else 0
+        x = self.data["x"][index] + noise + (float("nan") if index in self.bad else 0)
+        return {"x": x[:3] if index in self.misshapen else x, "y": self.data["y"][index], "index": index}
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[int(index)] for index in torch.randperm(len(self.samples)))
+
+
+def evaluate(model, batch):
+    return {"loss": mse(model, batch), "index": batch["index"].double().mean(), "count": (len(batch["x"]), 1 / 1024)}
+
+
+def preview(_):
+    import io
+
+    import PIL.Image
+
+    picture = io.BytesIO()
+    PIL.Image.new("L", (4, 4)).save(picture, "png")
+    return {"mel": Image(picture.getvalue()), "voice": Audio(np.zeros(80), 8000), "words": Table(["a"], [["b"]])}
+
+
+def strike(what, scratch):
+    if what == "bug":
+        raise ZeroDivisionError("the user's own bug")
+    if what == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if what == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if what in ("SIGKILL", "SIGTERM", "SIGINT"):
+        os.killpg(0, getattr(signal, what))
+    if what in ("fill the disk", "free the disk"):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000 if what == "fill the disk" else -1, -1))
+    if what == "wait":
+        Path(scratch, "waiting").touch()
+        while not Path(scratch, "go").exists():
+            time.sleep(0.05)
+
+
+def build(
+    plan=None,
+    scratch=None,
+    bad=(),
+    misshapen=(),
+    augment=True,
+    norm=True,
+    iterable=False,
+    pause=0.0,
+    broken=None,
+    media=False,
+):
+    """`plan` maps an update to what the last rank does after it, once if there is a `scratch` folder."""
+    last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+
+    def after_update(optimizer, *_):
+        step = int(next(iter(optimizer.state.values()))["step"])
+        if last and (what := (plan or {}).get(f"at{step}")):
+            mark = scratch and Path(scratch, f"struck-{step}")
+            if not (mark and mark.exists()):
+                if mark:
+                    mark.touch()
+                strike(what, scratch)
+
+    def slow_evaluate(model, batch):
+        time.sleep(pause * last * (batch["index"][0] == 0).item() + pause * (len(batch["x"]) == 5))
+        return evaluate(model, batch)
+
+    def loss(model, batch):
+        if broken == "loss" and last:
+            strike("bug", scratch)
+        return {"loss": (value := mse(model, batch)), "twice": 2 * value}
+
+    register_optimizer_step_post_hook(after_update)
+    time.sleep(pause * last)
+    train = Samples(SIZE, 1, augment, bad, misshapen)
+    if broken == "dataset":
+        train.data = {"x": train.data["x"]}
+    return Recipe(
+        Net(norm=norm, dropout=0.1 * augment),
+        Endless(train) if iterable else train,
+        loss,
+        val_data=Samples(37, 2, augment=False, bad=range(37) if broken == "validation" else ()),
+        evaluate=slow_evaluate,
+        test_data=Samples(21, 3, augment=False),
+        preview=preview if media else None,
+    )

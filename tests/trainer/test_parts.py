@@ -1,0 +1,99 @@
+"""The trainer's parts that need no ranks."""
+
+import json
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from resilient import InputError
+from resilient.packing import pack
+from resilient.trainer import checkpoint
+from resilient.trainer.devices import Machine, choose_device
+from resilient.trainer.order import Order
+from resilient.trainer.restarts import blame
+from resilient.trainer.schedule import rate_factor
+from resilient.trainer.settings import Runner
+
+
+@given(st.integers(1, 90), st.integers(1, 12), st.integers(0, 99), st.booleans())
+def test_every_sample_comes_equally_often(size, batch, seed, bucketed):
+    order = Order(size, batch, seed, list(range(size)) if bucketed else None)
+    batches = size * min(32, max(1, size // batch))
+    counts = Counter(index for number in range(batches) for index in order.at(number * batch))
+    assert counts == dict.fromkeys(range(size), batches * batch // size)
+
+
+def test_buckets_cut_the_padding():
+    lengths = np.random.default_rng(0).integers(10, 1000, 4096)
+    padded = [
+        sum(lengths[order.at(32 * n)].max() for n in range(128))
+        for order in (Order(4096, 32, 0), Order(4096, 32, 0, lengths))
+    ]
+    assert padded[1] < 0.6 * padded[0]
+
+
+def test_schedules_match_their_formulas():
+    assert [rate_factor("constant", step, 4, 100) for step in range(6)] == [0.25, 0.5, 0.75, 1, 1, 1]
+    assert rate_factor("cosine", 35, 10, 110) == pytest.approx((1 + math.sqrt(0.5)) / 2)
+    assert rate_factor("linear", 35, 10, 110) == 0.75
+    assert rate_factor("inverse_sqrt", 39, 10, 110) == 0.5
+
+
+def test_only_a_machine_with_no_gpu_at_all_falls_back_to_the_cpu():
+    wants = Runner(device="cuda")
+    assert choose_device(wants, 4, Machine(4, 4)) == ("cuda", None)
+    assert "NO GPU" in choose_device(wants, 4, Machine(0, 0))[1]
+    for runner, machine, advice in [
+        (wants, Machine(2, 2), "runner.num_processes=2"),
+        (wants, Machine(0, 4), "CUDA build of torch"),
+        (wants, Machine(0, 4, cuda_build="13.0"), "update the driver"),
+        (Runner(device="cuda", cpu_fallback=False), Machine(0, 0), "cpu_fallback"),
+    ]:
+        with pytest.raises(InputError, match=advice):
+            choose_device(runner, 4, machine)
+
+
+def test_the_rank_that_is_silent_or_behind_is_blamed_not_the_survivor():
+    waiting = {"why": "stalled", "seconds": 9, "entered": 8, "stack": ""}
+    assert blame([{"why": "lost a peer", "entered": 7}, {}], ["", ""]).ranks == [1]
+    assert blame([waiting, {**waiting, "why": "signalled", "entered": 7}, waiting], [""] * 3).ranks == [1]
+    frozen = blame([{}, waiting], ["Timeout (0:00:09)!", ""])
+    assert (frozen.cause, frozen.ranks) == ("hung", [0])
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, weight = tmp_path_factory.mktemp("run") / "checkpoint-7", torch.randn(3, 3)
+    state = pack({"model": {"tensors": {"w": weight}}, "ema": {"w": weight / 2}, "best": math.inf})
+    checkpoint.write(checkpoint.Checkpoint(7, state, {"w": "w", "tied": "w"}, {}, {"note": (1, 2)}, 0.5), folder)
+    return folder
+
+
+@given(
+    st.sampled_from(["model.safetensors", "state.safetensors", "state.json", "manifest.json"]),
+    st.integers(0),
+    st.integers(0, 7),
+)
+def test_no_flipped_bit_goes_unnoticed(saved, name, where, bit):
+    original = (saved / name).read_bytes()
+    data = bytearray(original)
+    data[where % len(data)] ^= 1 << bit
+    (saved / name).write_bytes(data)
+    try:
+        with pytest.raises(checkpoint.Damaged, match=name):
+            checkpoint.read(saved)
+    finally:
+        (saved / name).write_bytes(original)
+    assert checkpoint.read(saved).weights(ema=True)["tied"].equal(checkpoint.read(saved).weights()["w"] / 2)
+
+
+def test_a_checkpoint_from_a_later_release_is_refused_not_called_damaged(saved, tmp_path):
+    manifest = json.loads((saved / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(checkpoint._sealed({**manifest, "format": 99})))
+    with pytest.raises(InputError, match="upgrade resilient"):
+        checkpoint.read(tmp_path)
