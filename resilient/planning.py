@@ -67,7 +67,11 @@ def plan(settings: Settings, folder: Path) -> Job:
     _check_resume(settings, folder)
     if settings.prebuild and not external:
         rng.seed(settings.seed)
-        factory.build_recipe(settings.recipe)
+        logging.disable(logging.WARNING)  # the first rank will say it all again
+        try:
+            factory.build_recipe(settings.recipe)
+        finally:
+            logging.disable(logging.NOTSET)
     if os.environ.get("RANK", "0") == "0":
         if warning:
             console.banner(warning)

@@ -23,7 +23,8 @@ class Command:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
         self.process = subprocess.Popen(
             [sys.executable, "-m", *map(str, arguments)], cwd=cwd, env={**environment, **ENVIRONMENT, **(env or {})},
-            stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True,
+            stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+            start_new_session=True,
         )  # fmt: skip
 
     def wait(self, code=0, timeout=240):

@@ -86,8 +86,8 @@ class ZClip(NoClip):
         return limit
 
     def _restart(self) -> None:
-        cap = 100 * statistics.median(self.run)
-        norms = [min(norm, cap) for norm in self.run]
+        spike = 10 * statistics.median(self.run)
+        norms = [norm for norm in self.run if norm <= spike]
         self.mean, self.variance, self.run = statistics.fmean(norms), statistics.pvariance(norms), []
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -52,7 +52,7 @@ class History:
         self.high_windows: deque[list[Piece]] = deque(maxlen=EVIDENCE)  # of the present streak
         self.control: Piece | None = None  # a micro-batch of the last calm update
         self.checked_at: int | None = None  # the attempt at which the state was last found sound
-        self.rewound_to: int | None = None
+        self.rewound_to: int | None = None  # the step of the last rewind
         self._seed = torch.initial_seed()
 
     def report(self, action: str, fault: Fault, remedy: str, step: int | None = None) -> Event:
@@ -65,6 +65,18 @@ class History:
         )  # fmt: skip
         parts.journal.record(event)
         return event
+
+    def save_incident(self, kind: object, rank: int, piece: Piece, text: str, mode: str, scale: float) -> str | None:
+        """`rank` saves its own `piece`, if few of this kind have been saved yet."""
+        parts, name, indices = self.parts, None, piece.batch.indices
+        if not parts.incidents.wanted(kind):
+            return None
+        if rank == parts.ranks.rank and piece.batch.share:
+            facts: dict[str, Any] = {"step": parts.clock.step, "message": text, "precision": mode, "loss_scale": scale}
+            facts["samples"] = None if indices is None else [int(index) for index in indices]
+            with parts.ranks.patiently():
+                name = parts.incidents.save(parts.attempt, piece, facts)
+        return parts.ranks.share(name, rank)
 
     def check(self) -> bool:
         """Inspect the state and repair it; False when that took a rollback."""
@@ -189,7 +201,8 @@ class History:
         if not model_is_to_blame(now, control, trusted, then, base, min(ceiling, 1e300)):
             return None
         text = f"the loss has blown up from {base:.3g} to {now:.3g}, where the last trusted weights give {trusted:.3g}"
-        return Fault("diverged", text)
+        incident = self.save_incident("diverged", 0, window[-1], text, self.parts.precision.name, 1.0)
+        return Fault("diverged", text, incident=incident)
 
     def probe(self) -> bool:
         """Check the state and the loss of the present weights; False when that took a rollback."""

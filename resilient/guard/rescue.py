@@ -95,7 +95,7 @@ class Rescue:
                 return self._fault("memory" if memory else "unknown", hopeless, tried)
         elif unexplained:
             if fault := self.history.blown_up(self.window):
-                return replace(fault, incident=self._incident("diverged", unexplained[0].rank, 0, fault.text))
+                return fault
             if not all(finding.wild for finding in unexplained):
                 self.limits, self.doubtful = Limits(), level.count > 0
                 findings[:] = [finding for finding in findings if finding not in unexplained]
@@ -146,15 +146,7 @@ class Rescue:
         )
 
     def _incident(self, kind: object, rank: int, piece: int, text: str) -> str | None:
-        parts, name = self.parts, None
-        if not parts.incidents.wanted(kind):
-            return None
-        if rank == parts.ranks.rank and self.window[piece].batch.share:
-            indices = self.window[piece].batch.indices
-            facts = {"step": parts.clock.step, "message": text, "precision": self.mode, "loss_scale": self.scale}
-            facts["samples"] = None if indices is None else [int(index) for index in indices]
-            name = parts.incidents.save(parts.attempt, self.window[piece], facts)
-        return parts.ranks.share(name, rank)
+        return self.history.save_incident(kind, rank, self.window[piece], text, self.mode, self.scale)
 
     def _give_up(self, fault: Fault) -> None:
         self.parts.buffers.put_back()

@@ -1,4 +1,4 @@
-"""Builds a rank's accelerator, model, optimizer and guard, and finds where the run left off."""
+"""Builds a rank's accelerator, model, optimizer and guard."""
 
 from __future__ import annotations
 
@@ -7,17 +7,13 @@ import logging
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from resilient.errors import InputError
 from resilient.guard import rng
 from resilient.storage import optional_write, replace_text
-from resilient.trainer import checkpoint as files
-from resilient.trainer.checkpoint import Checkpoint
 from resilient.trainer.guarded import TrainerGuard
-from resilient.trainer.keeper import Keeper
 from resilient.trainer.quarantine import as_tsv
 from resilient.trainer.recipe import Recipe
 from resilient.trainer.schedule import Schedule
@@ -69,26 +65,3 @@ def describe_recipe(recipe: Recipe, folder: Path) -> None:
         )
         with optional_write(folder / "left_out.tsv"):
             replace_text(folder / "left_out.tsv", as_tsv([("name", "reason"), *recipe.left_out]))
-
-
-def origin_of(job: Job) -> Path | None:
-    asked = job.settings.resume_from_checkpoint
-    return None if asked in (None, "latest") else Path(str(asked)).expanduser().resolve()
-
-
-def find_checkpoint(job: Job, keeper: Keeper) -> Checkpoint | None:
-    """The run's own newest, unless `resume_from_checkpoint` names one that the run has not yet started from."""
-    keeper.open()
-    own, origin = keeper.resume_point(), origin_of(job)
-    if origin in (None, job.folder) or (own and own.kept["origin"] == str(origin)):
-        return own
-    assert origin is not None
-    if not origin.is_dir():
-        raise InputError(f"resume_from_checkpoint={origin} does not exist")
-    steps = files.steps_in(origin)
-    return files.read(files.folder_of(origin, steps[0]) if steps else origin)
-
-
-def batch_layout(job: Job, world_size: int) -> dict[str, Any]:
-    runner = job.settings.runner
-    return {"ranks": world_size, "samples": world_size * runner.train_batch_size * runner.gradient_accumulation_steps}

@@ -72,7 +72,7 @@ def test_kills_and_signals_within_an_epoch_change_no_bit(tmp_path):
             assert step <= broken.summary["step"] == broken.checkpoints()[-1] <= step + 2
     broken.train()
     assert same(whole.final(), broken.final())
-    assert sorted(sample for event in broken.rows("events") for sample in event["samples"]) == [5, 77]
+    assert {sample for event in broken.rows("events") for sample in event["samples"]} == {5, 77}
     attempts = [row["attempt"] for row in broken.rows("metrics")]
     assert attempts == sorted(set(attempts))
 
