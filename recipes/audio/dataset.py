@@ -131,7 +131,8 @@ def load_splits(
                 else:
                     kept.append((clip, mel.frames(seconds)))
         if not kept:
-            some = "; ".join(f"{name}: {reason}" for name, reason in refused[:3])
+            examples = {reason: name for name, reason in reversed(refused[:100])}
+            some = "; ".join(f"{name}: {reason.rstrip('.')}" for reason, name in list(examples.items())[-3:])
             raise InputError(f"recipe.{key}: none of the {len(refused)} entries of {paths} is usable. {some}")
         left_out.extend(refused)
         return kept
