@@ -1,0 +1,82 @@
+"""Step time under the guard, with every default on, against a tuned unguarded Accelerate loop.
+
+Two copies of a model take the same batches in turn, step by step, so that the machine's drift hits both alike.
+A round is one snapshot interval.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from typing import Any
+
+import torch
+from bench import workloads
+from bench.contenders import DECAY, Average, scalar, tuned_accelerator
+from bench.ranks import CUDA, DEVICE, on_ranks, preload, spread, synchronize, table
+
+from resilient import Guard
+from resilient.guard.policy import Recovery
+from resilient.trainer.loading import to_device
+
+
+def loop(name: str, guarded: bool) -> tuple[Any, Any]:
+    accelerator = tuned_accelerator()
+    torch.manual_seed(0)
+    recipe = workloads.build(name)
+    model = accelerator.prepare(recipe.model)
+    optimizer, parameters = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), list(model.parameters())
+    if guarded:
+        guard = Guard(accelerator, model, optimizer, ema_decay=DECAY)
+        return recipe, lambda batch: guard.step(recipe.loss, batch)
+    average = Average(model)
+
+    def plain(batch: Any) -> None:
+        accelerator.backward(scalar(recipe.loss(model, batch)))
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        average.update()
+
+    return recipe, plain
+
+
+def measure(name: str, rounds: int) -> list[list[float]]:
+    """For each round, the seconds a step of the plain loop and of the guard took."""
+    (recipe, plain), (_, guarded) = loop(name, False), loop(name, True)
+    collate, data, size = recipe.collate or torch.utils.data.default_collate, recipe.train_data, workloads.BATCH[name]
+    picks = torch.randint(
+        len(data), (10, size), generator=torch.Generator().manual_seed(tuned_accelerator().process_index)
+    )
+    batches = [to_device(collate([data[i] for i in row]), torch.device(DEVICE)) for row in picks.tolist()]
+    totals = []
+    for steps in [len(batches), *[Recovery.snapshot_steps] * rounds]:
+        spent = [0.0, 0.0]
+        for step in range(steps):
+            for which in (0, 1) if (step + step // len(batches)) % 2 else (1, 0):
+                started = time.perf_counter()
+                (plain, guarded)[which](batches[step % len(batches)])
+                synchronize()
+                spent[which] += (time.perf_counter() - started) / steps
+        totals.append(spent)
+    return totals[1:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[*workloads.SHIPPED, "transformer"])
+    parser.add_argument(
+        "--ranks", type=int, nargs="+", default=[1] if CUDA and torch.cuda.device_count() < 2 else [1, 2]
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    preload()
+    table(["Model", "Ranks", "Plain step, ms", "Guard / plain"], header=True)
+    for name in arguments.models:
+        for ranks in arguments.ranks:
+            rounds = on_ranks(ranks, measure, name, arguments.rounds)
+            table([name, ranks, spread([1000 * r[0] for r in rounds], 1), spread([r[1] / r[0] for r in rounds])])
+
+
+if __name__ == "__main__":
+    main()
