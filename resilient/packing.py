@@ -8,6 +8,7 @@ import math
 import sys
 from collections import Counter, UserDict
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Packed:
     def unpack(self) -> Any:
         return map_leaves(lambda leaf, _: self.tensors[leaf.name] if isinstance(leaf, Slot) else leaf, self.skeleton)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
 

@@ -64,6 +64,7 @@ def plan(settings: Settings, folder: Path) -> Job:
     bf16 = torch.cuda.get_device_properties(0).major >= 8 or bool(torch.version.hip) if device == "cuda" else True
     precision.resolve(settings.precision, device, bf16 and settings.recovery.allow_bf16)
     factory.check_optimizer(settings.optimizer, runner.learning_rate)
+    run_folder.refuse_foreign(folder)
     _check_resume(settings, folder)
     if settings.prebuild and not external:
         rng.seed(settings.seed)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("resilient")
 CHUNK = 1 << 22
+_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 SAFETENSORS_TYPES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64",
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL",
@@ -146,7 +147,7 @@ class RowLog:
 
     def append(self, row: dict[str, Any]) -> None:
         try:
-            line = json.dumps(row, allow_nan=False).encode() + b"\n"
+            line = _STRICT.encode(row).encode() + b"\n"
         except ValueError:
             line = json.dumps(strict(row)).encode() + b"\n"
         try:

@@ -1,5 +1,6 @@
 """A user's recipe for the tests of the commands: dropout, BatchNorm, random augmentation, and planned mishaps."""
 
+import itertools
 import os
 import random
 import resource
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from rig import Net, draw, mse
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import TensorDataset
 
 from resilient import Audio, Image, Recipe, Table
 
@@ -121,3 +124,22 @@ def build(
         test_data=Samples(21, 3, augment=False),
         preview=preview if media else None,
     )
+
+
+def convolutional():
+    """Its weights are channels_last, and one validation sample, alone in its batch, has a label out of range."""
+    layers = [nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4, 2)]
+    images, labels = torch.randn(64, 3, 3, 3), torch.arange(64) % 2
+    return Recipe(
+        nn.Sequential(*layers).to(memory_format=torch.channels_last),
+        TensorDataset(images, labels),
+        lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
+        val_data=TensorDataset(images[:9], torch.tensor([0, 1] * 4 + [7])),
+    )
+
+
+def partly_frozen():
+    recipe, updates = build(), itertools.count()
+    weight = recipe.model.embed.requires_grad_(False).weight
+    register_optimizer_step_post_hook(lambda *_: next(updates) == 45 and weight.data.fill_(float("nan")))
+    return recipe

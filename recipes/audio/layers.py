@@ -68,5 +68,7 @@ class MaskedConv(nn.Conv1d):
         # As a 2-D convolution the input is already channels-last, which spares two copies.
         image = torch.where(mask[..., None], x, 0).transpose(1, 2)[:, :, None]
         padding = (0, self.kernel_size[0] // 2)
-        out = nn.functional.conv2d(image, self.weight[:, :, None], self.bias, padding=padding, groups=self.groups)
+        # Going through one axis gives the weight's gradient the strides that DDP expects.
+        kernel = self.weight.flatten().view(self.out_channels, -1, 1, self.kernel_size[0])
+        out = nn.functional.conv2d(image, kernel, self.bias, padding=padding, groups=self.groups)
         return out[:, :, 0].transpose(1, 2)

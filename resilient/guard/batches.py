@@ -20,6 +20,9 @@ def batch_size(batch: Any) -> int:
     """The commonest length of axis 0 in a batch, the first on a tie; 1 when it cannot be taken apart."""
     if _is_ragged(batch):
         return len(batch)
+    members = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, (list, tuple)) else ()
+    if len(sizes := {isinstance(m, torch.Tensor) and m.shape[:1] for m in members}) == 1 and (size := sizes.pop()):
+        return max(1, size[0])  # the usual case, without a walk on every step
     lengths: list[int] = []
 
     def measure(leaf: Any, _: str) -> Any:
@@ -73,6 +76,7 @@ class Batch:
     share: float = 1.0  # the part of a full batch that the loader could fill; at 0 there is no data
     take: Callable[[Sequence[int]], Any] | None = None  # collates some of the samples anew
     name: Callable[[int], str] | None = None
+    seed: int | None = None  # that the global generators have just been given, which spares a copy of their state
 
 
 @dataclass

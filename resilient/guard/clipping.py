@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,7 +26,7 @@ class NoClip:
     def apply(self, module: nn.Module, parameters: list[nn.Parameter], norm: float) -> float | None:
         limit = self.limit(norm)
         if limit is not None and norm + 1e-6 > limit * (1 - 1e-6):  # below this, torch would multiply by exactly 1
-            torch.nn.utils.clip_grads_with_norm_(parameters, limit, torch.tensor(norm, dtype=_norm_dtype(parameters)))
+            _shrink(parameters, limit, norm)
         return limit
 
     def state_dict(self) -> dict[str, Any]:
@@ -35,9 +36,15 @@ class NoClip:
         """State that another policy left is ignored, so that `clip` may change on a resume."""
 
 
-def _norm_dtype(parameters: list[nn.Parameter]) -> torch.dtype:
+def _shrink(parameters: list[nn.Parameter], limit: float, norm: float) -> None:
+    """Rounds as `clip_grad_norm_` does. In fp32 the factor is worked out here, which spares several small kernels."""
     kinds = {p.dtype.to_real() for p in parameters}
-    return kinds.pop() if len(kinds) == 1 else torch.float32
+    if kinds != {torch.float32}:
+        total = torch.tensor(norm, dtype=kinds.pop() if len(kinds) == 1 else torch.float32)
+        torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)
+    elif gradients := [gradient for p in parameters if (gradient := p.grad) is not None]:
+        factor = np.float32(1) / (np.float32(norm) + np.float32(1e-6)) * np.float32(limit)
+        torch._foreach_mul_(gradients, torch.from_numpy(np.array(min(factor, np.float32(1)))))
 
 
 @dataclass

@@ -17,6 +17,8 @@ class Ema:
     def __init__(self, weights: Weights, decay: float | None) -> None:
         self.weights, self.decay = weights, decay
         self.average: dict[str, torch.Tensor] = {}
+        self._same_type: dict[str, torch.Tensor] = {}
+        self._wider: dict[str, torch.Tensor] = {}
 
     def _live(self) -> dict[str, torch.Tensor]:
         return {**self.weights.trained, **self.weights.buffers.named(self.weights.buffers.statistics)}
@@ -27,21 +29,19 @@ class Ema:
         for name, tensor in self._live().items() if self.decay is not None else ():
             if name not in self.average and not tensor.sum().isinf():
                 self.average[name] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+                (self._same_type if tensor.dtype == self.average[name].dtype else self._wider)[name] = self.average[
+                    name
+                ]
 
-    @torch.no_grad()
     def update(self, step: int) -> None:
         """`step` counts the update just made."""
         if self.decay is not None and self.average:
             live, share = self._live(), 1 - min(self.decay, (1 + step) / (10 + step))
-            averages, sources = [], []
-            for name, average in self.average.items():
-                if (tensor := live[name]).dtype == average.dtype:
-                    averages.append(average)
-                    sources.append(tensor)
-                else:
-                    average.lerp_(tensor.to(average.dtype), share)
-            if averages:
-                torch._foreach_lerp_(averages, sources, share)
+            with torch.no_grad():
+                if self._same_type:
+                    torch._foreach_lerp_(list(self._same_type.values()), [live[n] for n in self._same_type], share)
+                for name, average in self._wider.items():
+                    average.lerp_(live[name].to(average.dtype), share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -119,7 +120,8 @@ class Guard:
         if not self._window:
             self._open_window()
         batch = batch if isinstance(batch, Batch) else Batch(batch, indices)
-        self._window.append(Piece(loss, batch, rng.capture(parts.ranks.device), parts.books.ledger.parts))
+        dice = rng.capture(parts.ranks.device) if batch.seed is None else {"seed": batch.seed}
+        self._window.append(Piece(loss, batch, dice, parts.books.ledger.parts))
         parts.passes.run(self._window[-1], closing)
         if not closing:
             return Report(False, parts.clock.step, parts.attempt, parts.precision.name)
@@ -131,13 +133,13 @@ class Guard:
         numbers = self._update(tally, window) if tally else {}
         parts.weights.clear_gradients()
         if not tally:
-            parts.books.ledger = replace(parts.books.ledger, attempt=parts.attempt)
+            parts.books.ledger = parts.books.ledger._replace(attempt=parts.attempt)
         self._look_back(applied=tally is not None)
         report = Report(
             tally is not None, parts.clock.step, parts.attempt, parts.precision.name, **numbers,
             events=parts.journal.drain(),
         )  # fmt: skip
-        if self._accelerator.trackers:
+        if self._accelerator.trackers and self._accelerator.is_main_process:
             self._log(report)
         return report
 
@@ -214,29 +216,20 @@ class Guard:
         return tally
 
     def _update(self, tally: Tally, window: list[Piece]) -> dict[str, Any]:
-        """Scale, clip, step, average: the only place where the optimizer is called."""
+        """Apply a window that has passed the vote, and keep the books."""
         parts, history = self._parts, self._history
         if tally.doubtful:
             parts.buffers.put_back()
         parts.buffers.commit(review=any(ballot.review for ballot in tally.ballots))
         parts.clock.step += 1
-        limit, rate = None, float(parts.optimizer.param_groups[0]["lr"]) * parts.books.ledger.lr_scale
-        try:
-            if tally.boost != 1 and (gradients := parts.passes.gradients()):
-                torch._foreach_mul_(gradients, tally.boost)
-            limit = parts.clip.apply(parts.weights.module, list(parts.weights.trained.values()), tally.grad_norm)
-            self._step_optimizer()
-            parts.ema.update(parts.clock.step)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            history.integrity.torn = True
+        rate = float(parts.optimizer.param_groups[0]["lr"]) * parts.books.ledger.lr_scale
+        limit = self._apply(tally)
         if parts.passes.mode == "fp16" and parts.passes.scale == parts.loss_scale.value:
             parts.loss_scale.passed()
         history.last_window = window
         if parts.level.observe(tally.loss, tally.ballots[0].peak, tally.doubtful):
             history.control = next((piece for piece in window if piece.share), history.control)
-            if not parts.level.streak:
+            if parts.level.settled:
                 history.snapshots.vouch()
                 history.high_windows.clear()
         else:
@@ -246,6 +239,24 @@ class Guard:
             "loss": tally.loss, "grad_norm": tally.grad_norm, "clip_limit": limit, "loss_scale": parts.passes.scale,
             "learning_rate": rate, "terms": tally.terms,
         }  # fmt: skip
+
+    def _apply(self, tally: Tally) -> float | None:
+        """Scale, clip, step, average; the clip limit. The vote is over, so a failure is left for the next one."""
+        parts, integrity, limit = self._parts, self._history.integrity, None
+        if not math.isfinite(tally.grad_norm):
+            integrity.torn = "the gradient was spoilt between the ranks"
+            return None
+        try:
+            if tally.boost != 1 and (gradients := parts.passes.gradients()):
+                torch._foreach_mul_(gradients, tally.boost)
+            limit = parts.clip.apply(parts.weights.module, list(parts.weights.trained.values()), tally.grad_norm)
+            self._step_optimizer()
+            parts.ema.update(parts.clock.step)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            integrity.torn = "memory ran out in the middle of an update"
+        return limit
 
     def _step_optimizer(self) -> None:
         """A rate cut lasts for this call alone, so that any scheduler goes on from the rate that it set."""
@@ -270,11 +281,15 @@ class Guard:
             if not history.probe():
                 return
             parts.level.reset()
-        due = applied and parts.clock.step % parts.options.snapshot_steps == 0
-        if due and history.check() and parts.ranks.share(history.snapshots.due(parts.clock.step)):
-            history.snapshot()
+        if applied and parts.clock.step % parts.options.snapshot_steps == 0:
+            history.snapshot_if_due()
 
     def _log(self, report: Report) -> None:
         values = {name.replace("train/", "guard/", 1): value for name, value in report.metrics().items()}
         values["guard/step"], values["guard/interventions"] = report.step, sum(self._parts.journal.counts.values())
-        self._accelerator.log({name: value for name, value in values.items() if value is not None}, step=report.attempt)
+        values = {name: value for name, value in values.items() if value is not None}
+        for tracker in self._accelerator.trackers:
+            if tracker.name == "wandb":  # moving its step on would make it drop the caller's own rows
+                tracker.log(values, commit=False)
+            else:
+                tracker.log(values, step=report.attempt)

@@ -21,7 +21,7 @@ from resilient.guard.events import ADVICE, Event, on_ranks
 from resilient.guard.experiments import trial
 from resilient.guard.integrity import Damage, Integrity
 from resilient.guard.level import model_is_to_blame, recent_loss
-from resilient.guard.snapshots import Snapshot, Snapshots
+from resilient.guard.snapshots import LATEST, Snapshot, Snapshots
 from resilient.packing import Packed
 
 if TYPE_CHECKING:
@@ -96,6 +96,14 @@ class History:
         parts.ranks.gather(None)  # the others wait here, where a slow disk is not taken for a hang
         return taken
 
+    def snapshot_if_due(self) -> None:
+        """One that replaces the only snapshot cannot wait for trust, so its weights are probed."""
+        parts = self.parts
+        if self.check():
+            due, replaces = parts.ranks.share((self.snapshots.due(parts.clock.step), self.snapshots.room_for_one))
+            if due and not (replaces and (parts.level.streak or not self.probe())):
+                self.snapshot(trusted=replaces)
+
     def _target(self, further_back: bool = False) -> Snapshot | None:
         with self.parts.ranks.patiently():
             return self.snapshots.target(further_back) if self.parts.ranks.first else None
@@ -105,13 +113,29 @@ class History:
         parts = self.parts
         fault = Fault("state", damage.what + on_ranks(damage.ranks), damage.ranks, damage.module, incident=incident)
         if damage.source is None:
+            frozen = parts.weights.parameters.keys() - parts.weights.can_change().keys()
+            if damage.tensor in frozen and not self._reload(frozen):
+                self.stop(fault, "it is frozen, so no snapshot holds it", "Load the frozen weights again.")
             self.give_up(fault)
             return False
         own = parts.rewound.capture(frozen_too=True) if parts.ranks.rank == damage.source else None
         parts.rewound.restore(own, damage.source)
-        self.integrity.torn = False
+        self.integrity.torn = None
         self.report("resync", fault, f"The state was copied from rank {damage.source} to the others.")
         return True
+
+    def _reload(self, names: set[str]) -> bool:
+        """From the newest trusted checkpoint; whether there is one."""
+        parts, archive = self.parts, self.snapshots.archive
+        with parts.ranks.patiently():
+            saved = archive(LATEST) if archive else None
+        if found := parts.ranks.share(saved is not None):
+            self._receive(saved, {MODEL + name: parts.weights.parameters[name].detach() for name in names})
+        return found
+
+    def _receive(self, source: Snapshot | None, live: dict[str, torch.Tensor]) -> None:
+        saved = Packed(None, {name: t for name, t in source.state.tensors.items() if name in live}) if source else None
+        self.parts.rewound.receive(saved, live)
 
     def give_up(self, fault: Fault) -> None:
         """Skip, roll back or stop, as the policy says."""
@@ -163,8 +187,7 @@ class History:
             return
         live = {MODEL + name: tensor.detach() for name, tensor in parts.weights.can_change().items()}
         own = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
-        saved = Packed(None, {name: t for name, t in target.state.tensors.items() if name in live}) if target else None
-        parts.rewound.receive(saved, live)
+        self._receive(target, live)
         parts.buffers.save()
         try:
             yield then  # type: ignore[misc]

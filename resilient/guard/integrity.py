@@ -63,13 +63,13 @@ def non_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
 class Integrity:
     def __init__(self, weights: Weights, ema: Ema, ranks: Ranks, trusted: Callable[[str], torch.Tensor | None]) -> None:
         self.weights, self.ema, self.ranks, self._trusted = weights, ema, ranks, trusted
-        self.torn = False  # an update was cut short on this rank
+        self.torn: str | None = None  # why an update was cut short on this rank
         self._agreed: dict[str, int] = {}
         self._masks: dict[str, int] | None = None  # non-finite entries that a tensor has had from the start
 
     def forget(self) -> None:
         """The state has been replaced on purpose."""
-        self._agreed, self.torn = {}, False
+        self._agreed, self.torn = {}, None
 
     def inspect(self, failing: bool) -> Damage | None:
         """Collective. `failing` says that a step has just failed, which makes a new -inf in a buffer suspect."""
@@ -117,7 +117,7 @@ class Integrity:
         spoilt = [(f"the optimizer's {key} is not finite", key.split(" for ")[1]) for key in non_finite(moments)]
         broken = spoilt + broken + [(f"the EMA of {n} is not finite", n) for n in non_finite(self.ema.average)]
         if self.torn:
-            broken.insert(0, ("memory ran out in the middle of an update", ""))
+            broken.insert(0, (self.torn, ""))
         return Inspection(sums, broken, weights.buffers.reshaped())
 
     def _spoilt(self, name: str, tensor: torch.Tensor, failing: bool) -> bool:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 HISTORY, YOUNG, REFRESH = 100, 20, 10
+OPENING = range(40, 50)  # the calm updates at which an early spike must have passed
 ABSURD = 1e4  # one sample's loss, in typical losses
+SMALLEST_SCALE = 0.01  # a converged model's loss is near zero, and its hard samples are not absurd
 ABSURD_BATCH = 10.0  # a large batch must still stand out by this much
 WILD = 1e6  # a whole batch so far out is left out, until it proves to be the new level
 PEAK_JUMP, FIRST_PEAK = 1e3, 1e6  # a running statistic: against its last value, and when it has none
@@ -39,7 +41,8 @@ class Level:
     """A loss is high when it passes the recent median by a margin, or has crept far above the best median.
 
     The margin is the largest of five deviations, half the median, and a part of the progress since the start. The
-    last keeps the jumps of a loss that is near zero from counting. `tolerance` multiplies every bound.
+    last keeps the jumps of a loss that is near zero from counting. A run that diverges at once has no sound median,
+    so its opening is also held against the first loss. `tolerance` multiplies every bound.
     """
 
     def __init__(self, tolerance: float | None) -> None:
@@ -51,7 +54,7 @@ class Level:
     def reset(self) -> None:
         """Accept whatever comes next as the level."""
         self.history: list[float] = []
-        self.best = math.inf
+        self.best = self.opening_ceiling = math.inf
         self.center, self.deviation, self.peak = 0.0, 0.0, 0.0
         self.count = self.streak = 0
 
@@ -64,13 +67,20 @@ class Level:
         """The ordinary loss, and the ceiling above which a loss is high."""
         if self.count < YOUNG:
             return self.center, self.center + 10 * self.limits().scale if self.count else math.inf
+        if self.count in OPENING and self.center > self.opening_ceiling:
+            return self.first or 0.0, self.opening_ceiling
         sudden = self.center + self.tolerance * self._margin(self.center)
         creeping = self.best + 4 * self.tolerance * self._margin(self.best)
         return (self.center, sudden) if sudden <= creeping else (self.best, creeping)
 
+    @property
+    def settled(self) -> bool:
+        """Whether the last calm update speaks for the weights before it."""
+        return not self.streak and (self.count >= OPENING.stop or self.history[-1] <= self.opening_ceiling)
+
     def limits(self) -> Limits:
         scale = max(abs(self.center), self.deviation, 0.1 * ((self.start or 0.0) - self.center))
-        scale = max(scale, 1.0) if self.count < YOUNG or not scale else scale
+        scale = max(scale, 1.0 if self.count < YOUNG or not scale else SMALLEST_SCALE)
         peak = PEAK_JUMP * (self.peak + 1) if self.count else FIRST_PEAK
         return Limits(self.center, self.tolerance * scale, self.tolerance * peak)
 
@@ -82,7 +92,8 @@ class Level:
             return False
         self.streak, self.count, self.peak = max(0, self.streak - 1), self.count + 1, peak
         self.history.append(loss)
-        self.first = loss if self.first is None else self.first
+        if self.first is None:
+            self.first, self.opening_ceiling = loss, loss + self.tolerance * max(2 * abs(loss), 1.0)
         if self.count <= YOUNG or self.count % REFRESH == 0:
             del self.history[:-HISTORY]
             ordered = sorted(self.history)

@@ -41,9 +41,10 @@ class Parts:
         folder: Path | None,
     ) -> None:
         module, ddp = unwrap_model(model)
+        self.ranks = Ranks(accelerator.device, alone=ddp is None)
+        folder = self.ranks.share(folder)  # often only the main process is given one
         self.options, self.folder, self.clip, self.loss_scale = options, folder, clip, loss_scale
         self.optimizer, self.scheduler = unwrap_optimizer(optimizer), scheduler
-        self.ranks = Ranks(accelerator.device, alone=ddp is None)
         self.buffers = Buffers(module, self.ranks)
         self.weights = Weights(module, self.optimizer, self.buffers)
         self.precision = Precision(precision, accelerator, module, options.allow_bf16)

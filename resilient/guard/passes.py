@@ -23,16 +23,16 @@ from resilient.guard.reducer import Reducer
 from resilient.guard.support import has_sparse_gradients
 from resilient.guard.weights import Weights
 
+MEASURED = 4
 MAX_TERMS = 32  # the loss function's other scalars that fit into the vote
 
 
 class Ballot(NamedTuple):
-    """One rank's row of the vote. The first five are measured on the device."""
+    """One rank's row of the vote. The first `MEASURED` are measured on the device."""
 
     loss: float  # summed over the window, each micro-batch weighted by its share
     worst: float
-    grad_norm: float  # after DDP's reduction
-    own_gradient: float  # before it
+    own_gradient: float  # before DDP's reduction: finite on every rank, it is finite after it
     peak: float
     share: float
     samples: float
@@ -54,6 +54,7 @@ class Tally:
 
     ballots: list[Ballot]
     pieces: int
+    norm: float  # of the reduced gradient. Each rank measures the same bits, so it is not voted, and decides nothing.
     terms: dict[str, float]
     doubtful: bool = False  # absurd, yet no fault of the model or of a few samples
 
@@ -62,13 +63,10 @@ class Tally:
         # With samples left out, this makes the gradient the mean over those that were used.
         self.boost = self.pieces * len(self.ballots) / self.share if self.share else 0.0
         self.loss = sum(ballot.loss for ballot in self.ballots) / self.share if self.share else math.nan
-        self.grad_norm = self.ballots[0].grad_norm * self.boost
+        self.grad_norm = self.norm * self.boost
 
     def suspects(self, limits: Limits) -> list[int]:
-        failing = [rank for rank, ballot in enumerate(self.ballots) if ballot.fails(limits)]
-        if not failing and not all(math.isfinite(ballot.grad_norm) for ballot in self.ballots):
-            return list(range(len(self.ballots)))
-        return failing
+        return [rank for rank, ballot in enumerate(self.ballots) if ballot.fails(limits)]
 
 
 def split_loss(result: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
@@ -150,11 +148,11 @@ class Passes:
             if weight * self.scale != 1:
                 loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight * self.scale)
             if reducer and number == len(parts):
-                reducer.open()
+                reducer.open(accumulated=len(self._losses) > 1)
             loss.backward()
         if reducer:
             if not parts:
-                reducer.open()
+                reducer.open(accumulated=bool(self._losses))
             reducer.close()
 
     def _add_terms(self, terms: Mapping[str, Any], weight: float) -> None:
@@ -193,12 +191,13 @@ class Passes:
         ranks, reducer, buffers = self.ranks, self.reducer, self.weights.buffers
         names = sorted(self._terms)
         loss, worst = self._summed_losses()
-        norm = own = self.grad_norm(self.scale, self._absent)
         if reducer:
             squares = reducer.traffic.squares or [self._zero]
             own = squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+        else:
+            own = self.grad_norm(self.scale)
         peak = buffers.peak()
-        measured = [loss, worst, norm, own, self._zero if peak is None else peak, *(self._terms[n] for n in names)]
+        measured = [loss, worst, own, self._zero if peak is None else peak, *(self._terms[n] for n in names)]
         values = torch.stack([self._scalar(value) for value in measured])
         share = sum(weight for _, weight in self._losses)
         key = zlib.crc32(" ".join(map(str, names)).encode()) % 2**23
@@ -206,10 +205,10 @@ class Passes:
         if reducer is None:
             ranks.entered += 1
             numbers = values.tolist()
-            ballots, sums = [Ballot(*numbers[:5], *known)], numbers[5:]
+            ballots, norm, sums = [Ballot(*numbers[:MEASURED], *known)], numbers[2], numbers[MEASURED:]
         else:
-            ballots, sums = self._exchange(values, known, reducer)
-        tally = Tally(ballots, self._pieces, {})
+            ballots, norm, sums = self._exchange(values, known, reducer)
+        tally = Tally(ballots, self._pieces, norm, {})
         if tally.share and all(ballot.terms == key for ballot in ballots if ballot.share):
             tally.terms = {name: total / tally.share for name, total in zip(names, sums)}
         return tally
@@ -230,33 +229,38 @@ class Passes:
         weighted = torch._foreach_mul(losses, [weight for _, weight in self._losses])
         return torch.stack(weighted).sum(), torch.stack(losses).max()
 
-    def _exchange(self, values: torch.Tensor, known: list[Any], reducer: Reducer) -> tuple[list[Ballot], list[float]]:
+    def _exchange(
+        self, values: torch.Tensor, known: list[Any], reducer: Reducer
+    ) -> tuple[list[Ballot], float, list[float]]:
         """Each rank fills its own row of a table of zeros, so a SUM tells everyone everything."""
         ranks, width = self.ranks, len(Ballot._fields)
         row, terms = ranks.rank * width, ranks.size * width
         unused = terms + MAX_TERMS
         table = torch.zeros(unused + len(reducer.parameters))
         host = table.numpy()
-        host[row + 5 : row + width] = known
-        host[[unused + position for position in reducer.unused]] = 1
+        host[row + MEASURED : row + width] = known
+        for position in reducer.unused:
+            host[unused + position] = 1
         table = table.to(ranks.device, non_blocking=True)
-        table[row : row + 5] = values[:5]
-        if len(values) > 5:
-            table[terms : terms + len(values) - 5] = values[5:]
-        ranks.sum(table)
-        numbers = table.tolist()
+        table[row : row + MEASURED] = values[:MEASURED]
+        if len(values) > MEASURED:
+            table[terms : terms + len(values) - MEASURED] = values[MEASURED:]
+        voting = ranks.start_sum(table)
+        reducer.wait()
+        measured = self._scalar(self.grad_norm(self.scale, self._absent))
+        ranks.wait(voting.wait)
+        *numbers, norm = torch.cat([table, measured[None]]).tolist()
         ballots = [Ballot(*numbers[start : start + width]) for start in range(0, terms, width)]
         if any(ballot.raised for ballot in ballots):
             reducer.rebuild()
-            return ballots, []
+            return ballots, norm, []
         absent = [reducer.parameters[i] for i in reducer.unused if numbers[unused + i] == ranks.size]
         for parameter in absent:
             parameter.grad = None
         if list(map(id, absent)) != list(map(id, self._absent)):
             # The norm was taken on the guess that the same ones were absent. Even zeros would change its rounding.
-            self._absent, norm = absent, ranks.share(float(self.grad_norm(1.0)))
-            ballots = [ballot._replace(grad_norm=norm) for ballot in ballots]
-        return ballots, numbers[terms:unused]
+            self._absent, norm = absent, float(self.grad_norm(1.0))
+        return ballots, norm, numbers[terms:unused]
 
     def redo(self, window: list[Piece], mode: str, scale: float) -> Tally:
         """Run the whole window again, with the random numbers that it had. Collective."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from resilient.options import above, at_least, between
 
 REPEATS, REPEAT_WINDOW = 3, 100  # a remedy that is needed this often within so many attempts is kept for good
 LOWEST_RATE = 1 / 64
+MEMORY_PATIENCE = 5  # in streaks of skips: another process may give the memory back
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,7 @@ class Recovery:
     incident_disk_gb: float = at_least(0, 2.0)
 
 
-@dataclass(frozen=True)
-class Ledger:
+class Ledger(NamedTuple):
     """The counters that a rollback does not rewind."""
 
     attempt: int = 0
@@ -56,8 +56,7 @@ class Decision:
 
 def after_update(ledger: Ledger, step: int, options: Recovery) -> Ledger:
     refilled = step >= ledger.failure_step + options.refill_steps
-    return replace(
-        ledger,
+    return ledger._replace(
         attempt=ledger.attempt + 1,
         best_step=max(step, ledger.best_step),
         failed=0 if step > ledger.best_step else ledger.failed,
@@ -69,22 +68,25 @@ def after_update(ledger: Ledger, step: int, options: Recovery) -> Ledger:
 def after_failure(ledger: Ledger, cause: str, step: int, options: Recovery) -> tuple[Decision, Ledger]:
     """Decide about a failure that no redo could mend.
 
-    Bad data is skipped without a rollback, because the model has been shown to be sound. Rollbacks escalate:
-    the newest trusted state, one further back, then a lower rate each time, then a stop.
+    Bad data and a lack of memory are skipped without a rollback, because the weights are not to blame. Rollbacks
+    escalate: the newest trusted state, one further back, then a lower rate each time, then a stop.
     """
-    ledger = replace(ledger, failed=ledger.failed + 1)
+    ledger = ledger._replace(failed=ledger.failed + 1)
     if ledger.failed >= options.max_failed_attempts:
         return Decision("stop", why=f"{ledger.failed} attempts failed without passing step {ledger.best_step}"), ledger
     if cause == "data":
         return Decision("skip"), ledger
-    if cause not in ("state", "diverged") and ledger.skips + 1 < options.max_skips:
-        return Decision("skip"), replace(ledger, skips=ledger.skips + 1)
+    patience = {"state": 1, "diverged": 1, "memory": MEMORY_PATIENCE * options.max_skips}.get(cause, options.max_skips)
+    if ledger.skips + 1 < patience:
+        return Decision("skip"), ledger._replace(skips=ledger.skips + 1)
+    if cause == "memory":
+        return Decision("stop", why=f"{patience} attempts in a row failed"), ledger
     level = ledger.escalation
     if level >= options.max_rollbacks:
         return Decision("stop", why=f"{level} rollbacks did not help" if level else "no rollback is allowed"), ledger
     lr_scale = max(ledger.lr_scale * options.lr_cut, LOWEST_RATE) if level >= 2 else ledger.lr_scale
-    return Decision("rollback", further_back=level % 2 == 1, cut=lr_scale < ledger.lr_scale), replace(
-        ledger,
+    further_back = level == 1 if cause == "unknown" else level % 2 == 1  # there, the trusted weights fail as well
+    return Decision("rollback", further_back=further_back, cut=lr_scale < ledger.lr_scale), ledger._replace(
         skips=0,
         rollbacks=ledger.rollbacks + 1,
         escalation=level + 1,

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +20,17 @@ class PeerLost(RuntimeError):
     """A collective failed, because another rank has gone."""
 
 
+def _calm_gloo() -> None:
+    """Gloo's socket thread spins while the thread that it has just pre-empted holds its lock.
+
+    With no idle core, that makes a small collective three times as slow. A batch thread does not pre-empt.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
 class Ranks:
     """The process group, or one process on its own. A watchdog may read the counters from another thread."""
 
@@ -28,6 +42,8 @@ class Ranks:
         self.entered = 0  # a rank that has stalled has entered fewer collectives than those waiting for it
         self.beats = 0  # signs of life between collectives
         self.patient = False  # waiting for the disk, or for ranks that may be busy with experiments
+        if self.size > 1 and sys.platform == "linux":
+            _calm_gloo()
 
     @property
     def first(self) -> bool:
@@ -42,20 +58,21 @@ class Ranks:
             self.beats += 1
             self.patient = before
 
-    def call(self, collective: Callable[..., Any], *arguments: Any) -> None:
+    def call(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self.entered += 1
-        self.wait(collective, *arguments)
+        return self.wait(collective, *arguments, **options)
 
-    def wait(self, collective: Callable[..., Any], *arguments: Any) -> None:
-        if self.size > 1:
-            try:
-                collective(*arguments)
-            except RuntimeError as error:
-                raise PeerLost(str(error)) from error
+    def wait(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return collective(*arguments, **options) if self.size > 1 else None
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "CUDA error" in str(error):
+                raise  # this rank's own fault, which surfaces late
+            raise PeerLost(str(error)) from error
 
-    def sum(self, tensor: torch.Tensor) -> None:
-        """SUM is the only reduction used, because gloo's MAX and MIN can drop a NaN."""
-        self.call(dist.all_reduce, tensor)
+    def start_sum(self, tensor: torch.Tensor) -> Any:
+        """Returns the work to wait for. SUM is the only reduction used, because gloo's MAX and MIN can drop a NaN."""
+        return self.call(dist.all_reduce, tensor, async_op=True)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

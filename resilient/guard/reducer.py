@@ -4,6 +4,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -19,19 +20,20 @@ class Traffic:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.squares: list[torch.Tensor] = []  # each bucket's squared norm, before other ranks' values mix in
-        self.pending: list[torch.futures.Future[torch.Tensor]] = []
+        self.pending: list[Any] = []  # the reductions under way
         self.complete = False
 
 
 def _send(traffic: Traffic, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP is told that the bucket is done, so that the vote can travel beside it. The gradients are views of it."""
     flat = bucket.buffer()
     square = flat.dot(flat) if flat.dtype == torch.float32 else torch.linalg.vector_norm(flat).float().square()
-    future = dist.all_reduce(flat.div_(traffic.ranks.size), async_op=True).get_future().then(lambda f: f.value()[0])
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(flat)
+    traffic.pending.append(traffic.ranks.start_sum(flat.div_(traffic.ranks.size)))
     traffic.squares.append(square)
-    traffic.pending.append(future)
     traffic.complete = bucket.is_last()
-    traffic.ranks.entered += 1
-    return future
+    return done
 
 
 class Reducer:
@@ -45,15 +47,12 @@ class Reducer:
         self.traffic = Traffic(ranks)
         self.parameters: list[torch.nn.Parameter] = []
         self.unused: list[int] = []  # positions in `parameters` that got no gradient in this window
-        self._reached: list[torch.Tensor] = []
-        self._hooks: list[Any] = []
+        self._before: list[torch.Tensor | None] = []  # DDP replaces each gradient that it reaches by a view
 
     def rebuild(self) -> None:
         """Give DDP a fresh reducer. Collective."""
         ddp = self.ddp
         ddp._remove_autograd_hooks()
-        for hook in self._hooks:
-            hook.remove()
         del ddp.reducer, ddp.logger  # frees the old buckets before the new ones are made
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
@@ -64,15 +63,15 @@ class Reducer:
                 broadcast_buffers=False,  # one flat block: a buffer of another size would land in its neighbours
                 init_sync=False,
                 bucket_cap_mb=None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20,
-                gradient_as_bucket_view=ddp.gradient_as_bucket_view,
+                gradient_as_bucket_view=True,
             )
         ddp.register_comm_hook(self.traffic, _send)
         self.parameters = [p for p in ddp._module_parameters if p.requires_grad]
-        self._hooks = [p.register_post_accumulate_grad_hook(self._reached.append) for p in self.parameters]
         # DDP lays its buckets out after the first backward, with a collective. Settling that now keeps it out of
         # forward, and gives a resumed run the same order of summation as one that never stopped.
-        self.open()
+        self.open(accumulated=False)
         self.ranks.call(self._offer_zeros, self.parameters)
+        self.wait()
         self.ranks.call(ddp.reducer._rebuild_buckets)
         ddp.zero_grad()
 
@@ -83,32 +82,35 @@ class Reducer:
             yield
         finally:
             self.ddp.require_backward_grad_sync = previous
-            self._reached.clear()
+            self._before = []
 
     def reset(self) -> None:
         self.traffic.squares, self.traffic.pending, self.traffic.complete = [], [], False
         self.unused = []
 
-    def open(self) -> None:
-        """The next backward is reduced."""
+    def open(self, accumulated: bool) -> None:
+        """The next backward is reduced. `accumulated` says that earlier ones have left gradients."""
         self.reset()
-        self._reached.clear()
+        self._before = [p.grad for p in self.parameters] if accumulated else []
         self.ddp.reducer.prepare_for_backward([])
 
     def close(self) -> None:
         """Send the buckets that are still waiting for a parameter that backward did not reach."""
         if not self.traffic.complete:
-            reached = set(map(id, self._reached))
             self.unused = [position for position, p in enumerate(self.parameters) if p.grad is None]
-            self._offer_zeros([p for p in self.parameters if id(p) not in reached])
+            self._offer_zeros([p for p, before in zip_longest(self.parameters, self._before) if p.grad is before])
 
     def abandon(self) -> None:
         """After an exception, match the collectives of the other ranks. All must then call `rebuild`."""
         self.ddp.zero_grad()
         if not self.traffic.complete:
             for bucket in self.ddp.reducer._get_zeros_like_grad_buckets()[len(self.traffic.pending) :]:
-                self.ranks.sum(bucket.buffer())
-        self.ranks.wait(torch.futures.wait_all, self.traffic.pending)
+                self.ranks.wait(self.ranks.start_sum(bucket.buffer()).wait)
+
+    def wait(self) -> None:
+        """Until then, the gradients must not be touched."""
+        for work in self.traffic.pending:
+            self.ranks.wait(work.wait)
 
     @staticmethod
     def _offer_zeros(parameters: list[torch.nn.Parameter]) -> None:

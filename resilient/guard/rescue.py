@@ -201,7 +201,7 @@ class Rescue:
     def _announce_split(self, fault: Fault, count: int) -> None:
         books = self.parts.books
         lasting, splits = policy.repeated(books.ledger.splits, self.parts.attempt)
-        books.ledger = replace(books.ledger, splits=splits, parts=count if lasting else books.ledger.parts)
+        books.ledger = books.ledger._replace(splits=splits, parts=count if lasting else books.ledger.parts)
         ending = "as every batch will be from now on" if lasting else "and nothing was lost"
         self.history.report("retry", fault, f"The batch was run in {count} parts, {ending}.")
 
@@ -212,7 +212,7 @@ class Rescue:
         where = f" in the {finding.phase} of {finding.module}" if finding.module else ""
         fault = replace(fault, text=f"{precision.name} overflow{where}{on_ranks(fault.ranks)}{size}")
         lasting, overflows = policy.repeated(books.ledger.overflows, self.parts.attempt)
-        books.ledger = replace(books.ledger, overflows=overflows)
+        books.ledger = books.ledger._replace(overflows=overflows)
         if lasting:
             precision.name = self.mode
             self.history.report("change_precision", fault, f"It keeps happening, so the run goes on in {self.mode}.")

@@ -31,6 +31,10 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
+    """`state` is from `capture`, or holds just a "seed"."""
+    if "seed" in state:
+        seed(state["seed"], device)
+        return
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])

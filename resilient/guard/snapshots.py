@@ -18,7 +18,8 @@ from resilient.storage import optional_write, write_tensors
 
 log = logging.getLogger("resilient")
 KEPT_TRUSTED = 2
-DISK_SLOWDOWN = 10  # routine snapshots are this much rarer when they go to disk
+SLOWDOWN = 10  # routine snapshots are this much rarer when they go to disk, or replace the only one
+LATEST = 2**62
 
 
 @dataclass(eq=False)
@@ -48,6 +49,7 @@ class Snapshots:
         self.held: list[Snapshot] = []  # oldest first
         self.archive: Callable[[int], Snapshot | None] | None = None  # the newest trusted checkpoint before a step
         self.calm_updates = 0
+        self.room_for_one = False  # and no disk to turn to
         self._retired: list[Snapshot] = []
         self._warned = False
 
@@ -61,14 +63,14 @@ class Snapshots:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def due(self, step: int) -> bool:
-        on_disk = bool(self.held and self.held[-1].file)
-        return not on_disk or step - self.held[-1].step >= self.options.snapshot_steps * DISK_SLOWDOWN
+        rare = self.held and (self.held[-1].file or self.room_for_one)
+        return not rare or step - self.held[-1].step >= self.options.snapshot_steps * SLOWDOWN
 
     def take(self, step: int, live: Packed, trusted: bool = False) -> Snapshot | None:
         if self.held and self.held[-1].step == step:
             return self.held[-1]
         # The oldest one on probation stays, or snapshots closer together than trust_steps would never earn trust.
-        for snapshot in [s for s in self.held if not s.trusted][1:]:
+        for snapshot in list(self.held) if self.room_for_one else [s for s in self.held if not s.trusted][1:]:
             self._retire(snapshot)
         spare = self._make_room(live.nbytes)
         if self.nbytes + live.nbytes <= self.cap:
@@ -97,12 +99,8 @@ class Snapshots:
 
     def _spill(self, step: int, live: Packed) -> Snapshot | None:
         if self.folder is None:
-            if not self._warned:
-                log.warning(
-                    "no room for a snapshot of %.2f GB under recovery.snapshot_memory_gb=%.2f, so rollbacks are "
-                    "limited; raise it, or give the guard a folder", live.nbytes / 2**30, self.cap / 2**30,
-                )  # fmt: skip
-            self._warned = True
+            if 2 * live.nbytes > self.cap:
+                self._make_do(live.nbytes)
             return None
         file = self.folder / f"{step}.safetensors"
         file.unlink(missing_ok=True)  # an abandoned one of this name may still be mapped
@@ -113,6 +111,18 @@ class Snapshots:
             return Snapshot(step, Packed(live.skeleton, load_file(file)), file=file)
         file.unlink(missing_ok=True)
         return None
+
+    def _make_do(self, needed: int) -> None:
+        self.room_for_one = needed <= self.cap
+        if not self.room_for_one:
+            self.clear()  # a stop is better than a return to the start of a long run
+        if not self._warned:
+            log.warning(
+                "snapshots of %.2f GB are too large for recovery.snapshot_memory_gb=%.2f, so %s; raise it, or give "
+                "the guard a folder", needed / 2**30, self.cap / 2**30,
+                "only one is kept, and renewed rarely" if self.room_for_one else "there is no rollback",
+            )  # fmt: skip
+        self._warned = True
 
     def _retire(self, snapshot: Snapshot) -> None:
         self.held.remove(snapshot)
@@ -130,7 +140,7 @@ class Snapshots:
 
     def target(self, further_back: bool = False) -> Snapshot | None:
         """The newest trusted state, or the one before it."""
-        newest = self._before(2**62) or next(iter(self.held), None)
+        newest = self._before(LATEST) or next(iter(self.held), None)
         return (self._before(newest.step) or newest) if newest and further_back else newest
 
     def _before(self, step: int) -> Snapshot | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ class Books:
         self.ledger = Ledger()
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.ledger)
+        return self.ledger._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ledger = Ledger(**state)
@@ -73,6 +72,10 @@ class RewoundState(Registry):
     def restore(self, saved: Packed | None, source: int = 0) -> None:
         """Load on every rank what `source` holds, into the tensors that are already there. Collective."""
         self.load_state_dict(self.receive(saved, self.capture(frozen_too=True).tensors, source).unpack())
+        for parameter, state in self.weights.optimizer.state.items():
+            for key, value in state.items():  # a fused optimizer pairs them by position in memory: channels_last
+                if _is_laid_out_otherwise(value, parameter):
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
     @torch.no_grad()
     def receive(self, saved: Packed | None, live: Mapping[str, torch.Tensor], source: int = 0) -> Packed:
@@ -89,6 +92,11 @@ class RewoundState(Registry):
             tensors[name] = target
         self.ranks.broadcast(list(tensors.values()), source)
         return Packed(skeleton, tensors)
+
+
+def _is_laid_out_otherwise(value: Any, parameter: torch.Tensor) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and value.shape == parameter.shape and value.stride() != parameter.stride()
 
 
 def _form(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:

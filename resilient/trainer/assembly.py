@@ -8,7 +8,7 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 
 from resilient.errors import InputError
 from resilient.guard import rng
@@ -30,7 +30,6 @@ def assemble(job: Job, world_size: int) -> tuple[Recipe, TrainerGuard]:
         cpu=job.device == "cpu",
         mixed_precision="no",  # the guard's own autocast can change in mid-run; Accelerate's cannot
         gradient_accumulation_steps=settings.runner.gradient_accumulation_steps,
-        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
     )
     if accelerator.num_processes != world_size:
         raise RuntimeError(f"Accelerate sees {accelerator.num_processes} processes, and the launcher {world_size}")

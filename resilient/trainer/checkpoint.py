@@ -49,13 +49,13 @@ class Checkpoint:
         return {**raw, **averaged, **self.rest}
 
 
-def folder_of(run: Path, step: int) -> Path:
-    return run / f"checkpoint-{step}"
+def folder_of(run: Path, step: int, prefix: str = "") -> Path:
+    return run / f"{prefix}checkpoint-{step}"
 
 
-def steps_in(run: Path) -> list[int]:
+def steps_in(run: Path, prefix: str = "") -> list[int]:
     """Newest first."""
-    names = [path.name.removeprefix("checkpoint-") for path in run.glob("checkpoint-*")]
+    names = [path.name.removeprefix(f"{prefix}checkpoint-") for path in run.glob(f"{prefix}checkpoint-*")]
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 

@@ -90,5 +90,6 @@ def closing_lines(folder: Path, summary: Mapping[str, Any]) -> list[str]:
         "checkpoint": summary.get("checkpoint") and folder / summary["checkpoint"],
         "report": folder / "report.html" if (folder / "report.html").exists() else None,
         "reason": summary["reason"],
+        "to go on": summary["status"] == "stopped" and f"mend the cause, and run it again with run_dir={folder}",
     }
     return lines + [f"  {name + ':':15}{value}" for name, value in places.items() if value]

@@ -14,6 +14,7 @@ from resilient.guard.snapshots import Snapshot
 from resilient.storage import optional_write
 from resilient.trainer import checkpoint as files
 from resilient.trainer.checkpoint import Checkpoint, Damaged
+from resilient.trainer.run_folder import set_aside
 
 log = logging.getLogger("resilient")
 
@@ -44,9 +45,7 @@ class Keeper:
 
     def set_aside(self, step: int, word: str) -> None:
         """Out of the run's history, but not deleted."""
-        folder = files.folder_of(self.run, step)
-        names = (self.run / f"{word}-{folder.name}{f'-{n}' * (n > 1)}" for n in range(1, 1000))
-        folder.rename(next(name for name in names if not name.exists()))
+        set_aside(files.folder_of(self.run, step), word)
         self._forget(step)
 
     def _forget(self, step: int) -> None:
@@ -151,22 +150,30 @@ class Keeper:
             for step in trusted[self.keep :]:
                 if step != best:
                     self._remove(step)
+            for step in files.steps_in(self.run, "abandoned-"):
+                if trusted and step <= trusted[0]:
+                    self._remove(step, "abandoned-")
 
         self._submit(mark_and_prune)
 
-    def _remove(self, step: int) -> None:
-        with optional_write(f"the removal of checkpoint-{step}"):
-            files.remove(files.folder_of(self.run, step))
+    def _remove(self, step: int, prefix: str = "") -> None:
+        with optional_write(f"the removal of {prefix}checkpoint-{step}"):
+            files.remove(files.folder_of(self.run, step, prefix))
 
     def rewind(self, step: int) -> None:
-        """What came after `step` is no longer this run's history."""
+        """What came after `step` is no longer this run's history. Trusted work stays until the run passes it."""
         if self._waiting and self._waiting[0].step > step:
             self._withdraw()
         self.wait()
         for later in sorted({*files.steps_in(self.run), *self._scores, *self._on_probation}, reverse=True):
-            if later > step:
-                self._remove(later)
-                self._forget(later)
+            if later <= step:
+                break
+            if files.is_trusted(folder := files.folder_of(self.run, later)):
+                with optional_write(abandoned := files.folder_of(self.run, later, "abandoned-")):
+                    files.remove(abandoned)
+                    folder.rename(abandoned)
+            self._remove(later)
+            self._forget(later)
 
     def _submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(self._writer.submit(job))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,17 @@ def sample_namer(dataset: Any) -> Callable[[int], str]:
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
-    return map_leaves(lambda x, _: x.to(device, non_blocking=True) if hasattr(x, "to") else x, batch)
+
+    def move(leaf: Any, _: str) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if moves_itself(leaf) else leaf
+
+    def moves_itself(node: Any) -> bool:
+        """As a PackedSequence does, which keeps a part on the host."""
+        return callable(getattr(node, "to", None)) and not isinstance(node, Mapping)
+
+    return map_leaves(move, batch, whole=moves_itself)
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,8 @@ class Reader:
     def read(self, request: Request) -> Loaded:
         rng.seed(request.seed)
         loaded, samples, error = Loaded(request), [], None
+        if (whole := self._fetch_together(request)) is not None:
+            return self.assemble(loaded, [pair for pair in whole if pair[0] not in request.dropped])
         for index in request.indices:
             try:
                 sample = self._fetch(index, loaded)
@@ -83,6 +96,15 @@ class Reader:
         if error and not samples and not self._others_pass(lambda _: None):
             raise error
         return self.assemble(loaded, samples)
+
+    def _fetch_together(self, request: Request) -> list[tuple[int, Any]] | None:
+        """Through torch's optional `__getitems__`, which is far quicker for Arrow tables and databases."""
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            with suppress(Exception):
+                if isinstance(samples := fetch(list(request.indices)), list):
+                    return list(zip(request.indices, samples, strict=True))
+            rng.seed(request.seed)
+        return None
 
     def _fetch(self, index: int, loaded: Loaded) -> Any:
         try:

@@ -36,6 +36,7 @@ class Trainer:
         self.metrics: dict[str, float] = {}  # the latest of each, for the summary
         self.best_step: int | None = None
         self.interrupted = False
+        self.in_hand: list[int] = []  # the samples of the window under way
         quarantine = Quarantine(job.folder / "quarantine.tsv" if first else None, sample_namer(recipe.train_data))
         kind = IterableStream if is_iterable(recipe.train_data) else Stream
         self.stream = kind(recipe, job.settings, self.ranks, quarantine, self.parts.passes.smallest)
@@ -81,8 +82,10 @@ class Trainer:
         self.watchdog.slow |= self.stream.must_start_workers
         for _ in range(window):
             batch, loaded = self.stream.next()
+            self.in_hand += loaded.indices
             self.bad_data.note(loaded)
             report = self.guard.step(self._loss, batch)
+        self.in_hand = []
         self.watchdog.slow = False  # only now, since the first step may compile
         for news in self.guard.take_news():
             if isinstance(news, ReadTrouble):

@@ -83,8 +83,4 @@ class Quarantine:
 
     def found_by(self, indices: Iterable[int], position: int) -> frozenset[int]:
         entries = self.entries
-        return (
-            frozenset(i for i in indices if i in entries and entries[i].position <= position)
-            if entries
-            else frozenset()
-        )
+        return frozenset(i for i in indices if i in entries and entries[i].position <= position)

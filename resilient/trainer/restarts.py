@@ -15,6 +15,12 @@ from resilient.trainer.checkpoint import steps_in
 from resilient.trainer.run_folder import read_json
 from resilient.trainer.watchdog import notes_folder
 
+ADVICE = {
+    "hung": "Look at that rank's stack; if a step is merely slow, raise recovery.hang_timeout_s.",
+    "crashed": "If it is always the same step, a sample may be crashing the device or a loader worker: run "
+    "`python -m resilient.check` on the CPU.",
+}
+
 
 @dataclass(frozen=True)
 class Blame:
@@ -79,10 +85,8 @@ def review(run: Path, world_size: int, restarted: bool, budget: int) -> tuple[in
         action, remedy = "restart", f"All ranks were restarted from step {step}."
     else:
         action = "stop"
-        remedy = (
-            f"Stopped, because {budget} restarts brought no newer checkpoint. Look at that rank's log and at its "
-            "machine's memory; if a step is merely slow, raise recovery.hang_timeout_s."
-        )
+        advice = ADVICE.get(found.cause, "Look at that rank's log, and at its machine's memory and network.")
+        remedy = f"Stopped, because {budget} restarts brought no newer checkpoint. {advice}"
     tail = "".join(found.stack.splitlines(keepends=True)[-12:] if "Timeout" not in found.stack else found.stack[:1500])
     message = f"step {reached}: {found.text}. {remedy}" + (
         f" Its stack, whole in {incident}:\n{tail.rstrip()}" if incident else ""

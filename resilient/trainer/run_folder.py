@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import itertools
 import json
 import logging
 import time
@@ -42,6 +43,21 @@ def lock(folder: Path, name: str) -> IO[str]:
                 file.close()
                 raise InputError(f"run_dir={folder} is in use by another job; wait for it, or choose another") from None
             time.sleep(0.05)
+
+
+def refuse_foreign(folder: Path) -> None:
+    """A run would overwrite these files, which another program may have written."""
+    clashes = [
+        path.name for name in ("final", "config.yaml", "summary.json", "checkpoint-*") for path in folder.glob(name)
+    ]
+    ours = ("logs/rank-0.log", "recipe.json", "checkpoint-*/manifest.json")
+    if clashes and not any(any(folder.glob(name)) for name in ours):
+        raise InputError(f"run_dir={folder} holds {clashes[0]} but is not the folder of a run; choose another")
+
+
+def set_aside(path: Path, word: str) -> None:
+    names = (path.with_name(f"{word}-{path.name}{f'-{n}' * (n > 1)}") for n in itertools.count(1))
+    path.rename(next(name for name in names if not name.exists()))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Saver:
         entries, attempt = ranks.share(
             (read_entries(self.folder / "quarantine.tsv") if ranks.first else [], last_attempt)
         )
-        parts.books.ledger = ledger = replace(parts.books.ledger, attempt=max(attempt, parts.books.ledger.attempt))
+        parts.books.ledger = ledger = parts.books.ledger._replace(attempt=max(attempt, parts.books.ledger.attempt))
         parts.attempt, self.stream.rollbacks = ledger.attempt, ledger.rollbacks
         if stale := self.stream.quarantine.adopt(entries, self.stream.size):
             log.warning("%d quarantined samples are no longer at their index, and were let go", stale)
@@ -90,9 +90,10 @@ class Saver:
         return checkpoint
 
     def save_after_stop(self) -> None:
-        if self.guard.history.rewound_to == self.parts.clock.step:
+        history = self.guard.history
+        if history.rewound_to == self.parts.clock.step and not history.integrity.inspect(failing=False):
             books = self.parts.books  # whoever resumes has changed something, and gets a full budget
-            books.ledger = replace(books.ledger, failed=0, skips=0, escalation=0, lr_scale=1.0)
+            books.ledger = books.ledger._replace(failed=0, skips=0, escalation=0, lr_scale=1.0)
             self.save(now=True, trusted=True)
 
     def export(self, last: Checkpoint | None, best: Checkpoint | None) -> None:

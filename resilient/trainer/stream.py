@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from resilient.errors import InputError
@@ -54,10 +55,10 @@ class Stream:
     def next(self) -> tuple[Batch, Loaded]:
         """The next micro-batch. The global generators are left seeded for its forward."""
         loaded = self._load()
-        rng.seed(self.seed_for("model", self.position), self.ranks.device)
+        rng.seed(seed := self.seed_for("model", self.position), self.ranks.device)
         self.position += self.stride
         share = len(loaded.indices) / self.runner.train_batch_size
-        return Batch(loaded.data, loaded.indices, share, lambda rows: self._take(loaded, rows), self.name), loaded
+        return Batch(loaded.data, loaded.indices, share, partial(self._take, loaded), self.name, seed), loaded
 
     def _load(self) -> Loaded:
         if self._ahead is None:
@@ -76,6 +77,8 @@ class Stream:
     def _request(self, position: int) -> Request:
         size = self.runner.train_batch_size
         indices = self._order.at(position)[self.ranks.rank * size :][:size]
+        if not self.quarantine.entries:
+            return Request(tuple(indices), self.seed_for("data", position))
         # A resumed run meets the window in which a sample was found again, and must treat it as it did then.
         window_end = position + self.stride * self.runner.gradient_accumulation_steps
         known, dropped = (self.quarantine.found_by(indices, until) for until in (position, window_end))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -17,11 +17,13 @@ from resilient.guard import rng
 from resilient.guard.experiments import describe, is_out_of_memory
 from resilient.guard.precision import Precision
 from resilient.guard.ranks import Ranks
+from resilient.guard.rescue import FailedElsewhere
 from resilient.trainer.loading import Loaded, Reader, Request, is_iterable, read_ahead, to_device
 from resilient.trainer.recipe import Recipe
 from resilient.trainer.settings import Settings
 
 log = logging.getLogger("resilient")
+SURELY_A_BUG = 100  # samples that have raised before any has passed
 Sums = dict[str, tuple[float, float]]  # name -> (total, count)
 
 
@@ -31,12 +33,14 @@ class Scores:
     counted: int = 0
     left_out: list[tuple[int, str]] = field(default_factory=list)
     complete: bool = True
+    raised: int = 0  # samples on which the recipe's own code raised
 
     def add(self, other: Scores) -> None:
         for name, (total, count) in other.sums.items():
             before = self.sums.get(name, (0.0, 0.0))
             self.sums[name] = before[0] + total, before[1] + count
         self.counted += other.counted
+        self.raised += other.raised
         self.left_out += other.left_out
         self.complete &= other.complete
 
@@ -66,6 +70,7 @@ class Validator:
     def __init__(self, recipe: Recipe, settings: Settings, ranks: Ranks, precision: Precision) -> None:
         self.recipe, self.runner, self.seed = recipe, settings.runner, settings.seed
         self.ranks, self.precision = ranks, precision
+        self._error: Exception | None = None
 
     def run(self, dataset: Any, interrupted: Callable[[], bool]) -> Scores:
         """Collective. The batches are the same for any number of ranks, and are dealt out without padding."""
@@ -77,10 +82,18 @@ class Validator:
                     break
                 self.ranks.beats += 1
                 own.add(self._score(reader, loaded))
+                if own.raised >= SURELY_A_BUG and not own.counted:
+                    self._raise()
         scores = Scores()
         for part in self.ranks.gather(own):
             scores.add(part)
+        if scores.raised and scores.complete and not scores.counted:
+            self._raise()
+        self._error = None
         return scores
+
+    def _raise(self) -> NoReturn:
+        raise self._error or FailedElsewhere("validation raised on another rank")
 
     def _batches(self, reader: Reader) -> Iterator[Loaded]:
         size, ranks = self.runner.eval_batch_size or self.runner.train_batch_size, self.ranks
@@ -111,16 +124,15 @@ class Validator:
             scores.add(whole)
             return scores
         loaded = loaded if loaded.samples is not None else reader.read(loaded.request)
-        mode, errors = ([self.precision.name, *self.precision.wider()])[-1], []
+        mode = [self.precision.name, *self.precision.wider()][-1]
         for index, sample in zip(loaded.indices, loaded.samples or []):
             single = self._measure(reader.collate([sample], seed), 1, seed, mode)
             if isinstance(single, Scores):
                 scores.add(single)
             else:
-                errors.append(single)
                 scores.left_out.append((index, describe(single) if single else "a non-finite metric"))
-        if whole and not is_out_of_memory(whole) and len(errors) == len(loaded.indices) and all(errors):
-            raise whole
+                if single and not is_out_of_memory(single):
+                    self._error, scores.raised = self._error or single, scores.raised + 1
         return scores
 
     def _measure(self, batch: Any, size: int, seed: int, mode: str) -> Scores | Exception | None:

@@ -50,6 +50,7 @@ class Watchdog:
         self.can_save = False  # until then, a signal ends the rank at once
         self.signal = 0
         self._launcher = psutil.Process(launcher) if launcher else None
+        self._neighbours: list[psutil.Process] = []
         self._stacks: Any = None
         self._leaving = False
         # Python runs a handler only between bytecodes, and the main thread may be blocked in a collective.
@@ -64,6 +65,13 @@ class Watchdog:
 
     def _heard(self, number: int, _: object = None) -> None:
         self.signal = self.signal or number
+
+    def meet(self, ranks: Ranks) -> None:
+        """Find the ranks that run on this machine. Collective."""
+        for pid, born in ranks.gather((os.getpid(), psutil.Process().create_time())):
+            with suppress(psutil.Error):
+                if abs((process := psutil.Process(pid)).create_time() - born) < 1e-3:
+                    self._neighbours.append(process)
 
     def record_stacks(self) -> None:
         """From now on a crash in native code, or a stall that holds the GIL, still leaves its stack."""
@@ -97,6 +105,8 @@ class Watchdog:
             # Polls are counted, not seconds, so that a suspended job has not hung when it wakes.
             now = (slow, ranks and (ranks.entered, ranks.beats))
             idle_s, seen, polls = (idle_s + POLL_S if now == seen else 0.0), now, polls + 1
+            if self.signal and idle_s > POLL_S and not self._leaving and not all(map(_alive, self._neighbours)):
+                exit_now(RESTART_ME)  # NCCL gives no error when a peer dies, and there is nobody left to save with
             if idle_s > limit:
                 if not self._leaving:
                     self.note("stalled", seconds=round(limit))

@@ -71,6 +71,7 @@ class Worker:
             if code is not None:
                 return code
             self.watchdog.record_stacks()
+            self.watchdog.meet(ranks)
             if restart and restart.action == "stop":
                 return self._end(ranks, "stopped", restart.message.partition("\n")[0], restart)
             self._track(restart)
@@ -123,7 +124,8 @@ class Worker:
                 verdict = restarts.review(job.folder, self.size, restarted, job.settings.recovery.max_restarts)
             if verdict[0] is None:
                 (job.folder / "summary.json").unlink(missing_ok=True)
-                checkpoint.remove(job.folder / "final")
+                if (job.folder / "final").exists():
+                    run_folder.set_aside(job.folder / "final", "replaced")
                 with optional_write(job.folder / "config.yaml"):
                     replace_text(job.folder / "config.yaml", yaml.safe_dump(job.settings.plain(), sort_keys=False))
         verdict = ranks.share(verdict)
@@ -186,7 +188,9 @@ class Worker:
             and any(words in text for words in CURED_BY_A_RESTART)
         ):
             lost = isinstance(error, dist.DistError) or "gloo" in text
-            watchdog.note("lost a peer" if lost else "crashed", error=describe(error), stack=traceback.format_exc())
+            samples = self.trainer.in_hand if self.trainer else []
+            stack = traceback.format_exc() + (f"It was training on the samples {samples}.\n" if samples else "")
+            watchdog.note("lost a peer" if lost else "crashed", error=describe(error), stack=stack)
             log.log(logging.DEBUG if lost else logging.ERROR, "rank %d failed:", self.rank, exc_info=error)
             code = RESTART_ME
         else:

@@ -175,3 +175,16 @@ def test_incidents_stay_few_and_under_their_cap(tmp_path, gigabytes, count):
     assert [name for name in names if name] == [f"incidents/attempt-{n + 1}-rank-0" for n in range(count)]
     assert sum(file.stat().st_size for file in tmp_path.glob("incidents/*/*")) <= gigabytes * 2**30
     assert [json.loads(line)["samples"] for line in (tmp_path / "events.jsonl").open()] == [[0]] * 8
+
+
+def with_a_folder_on_the_first_rank(folder):
+    rig = Rig(folder=None if torch.distributed.get_rank() else folder)
+    rig.train(5)
+    rig.step(spoilt(rig.batch(), [2] * rig.rank))
+    rig.train(5)
+    return rig.events
+
+
+def test_a_folder_on_the_main_process_serves_every_rank(tmp_path):
+    for (event,) in on_ranks(2, with_a_folder_on_the_first_rank, tmp_path):
+        assert event.ranks == [1] and (tmp_path / event.incident).is_dir()

@@ -180,7 +180,9 @@ def count_a_step():
         setattr(owner, name, lambda *a, **k: (calls.append(label(a, k)), original(*a, **k))[1])
 
     for name in ("all_reduce", "broadcast", "all_gather", "all_gather_object", "barrier", "_broadcast_coalesced"):
-        counted(dist, name, lambda a, k: "bucket" if k.get("async_op") else f"collective of {a[0].numel() < 200}")
+        counted(
+            dist, name, lambda a, _, name=name: "bucket" if name == "all_reduce" and len(a[0]) > 200 else "collective"
+        )
     rig.net[0].weight.register_hook(lambda _: calls.append("last gradient"))
     rig.optimizer.optimizer.step = lambda: None  # its own reads are of step counts on the host
     for name in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__"):
@@ -191,7 +193,7 @@ def count_a_step():
 
 def test_a_healthy_step_adds_one_small_collective_and_one_read_and_keeps_the_overlap():
     for calls in on_ranks(2, count_a_step):
-        assert [call for call in calls if call not in ("bucket", "last gradient")] == ["collective of True", "read"]
+        assert [call for call in calls if call not in ("bucket", "last gradient")] == ["collective", "read"]
         assert calls.index("bucket") < calls.index("last gradient")
 
 

@@ -148,3 +148,81 @@ def in_an_empty_folder(folder):
 def test_no_file_is_written_without_a_folder(tmp_path):
     assert on_ranks(1, in_an_empty_folder, tmp_path) == [100]
     assert not list(Path(tmp_path).iterdir())
+
+
+def far_too_fast(rate):
+    rig = Rig(optimizer=lambda p: torch.optim.SGD(p, 0.01))
+
+    def after_update(optimizer, *_):
+        if optimizer.param_groups[0]["lr"] > rate:
+            rig.net.head.bias.data.fill_(7 * (-1) ** rig.drawn)
+
+    rig.optimizer.optimizer.register_step_post_hook(after_update)
+    while rig.step().step < 150:
+        pass
+    return rig.actions(), mse(rig.net, draw(5, 512)).item()
+
+
+def test_a_run_that_diverges_from_its_first_steps_is_not_taken_for_healthy():
+    ((actions, loss),) = on_ranks(1, far_too_fast, 0.006)
+    assert actions == ["rollback"] * 3 and loss < 2
+
+
+def early_spike():
+    rig = Rig(optimizer=lambda p: torch.optim.SGD(p, 0.01))
+    for step in range(100):
+        rig.net.head.bias.data.fill_(6.0 * (2 <= step < 35))
+        rig.step()
+    return rig.events
+
+
+def test_an_early_spike_that_passes_is_left_alone():
+    assert on_ranks(1, early_spike) == [[]]
+
+
+def with_room_for_one():
+    state = 4 * 4 * sum(parameter.numel() for parameter in Net().parameters())
+    rig = Rig(recovery={"snapshot_memory_gb": 1.3 * state / 2**30, "snapshot_steps": 5})
+    rig.train(170)
+    wreck(rig.net)
+    return rig.guard.verify(), rig.step().step - 1, mse(rig.net, draw(5, 512)).item()
+
+
+def test_a_lone_snapshot_is_renewed():
+    for sound, step, loss in on_ranks(2, with_room_for_one):
+        assert (sound, step) == (False, 150) and loss < 1
+
+
+def frozen_and_spoilt():
+    def net():
+        made = Net()
+        made.embed.requires_grad_(False)
+        return made
+
+    rig = Rig(net)
+    rig.train(20)
+    rig.net.embed.weight.data[0, 0] = math.nan
+    with pytest.raises(TrainingStopped) as stop:
+        rig.step()
+    return str(stop.value), rig.events
+
+
+def test_frozen_weights_that_no_rank_can_mend_stop_the_run_at_once():
+    for reason, events in on_ranks(2, frozen_and_spoilt):
+        assert "embed.weight" in reason and "frozen" in reason and not events
+
+
+def spoilt_in_transit():
+    rig = Rig()
+    rig.train(5)
+    reducer = rig.guard._parts.reducer
+    if rig.rank == 1:
+        wait = reducer.wait
+        reducer.wait = lambda: (wait(), rig.net.head.bias.grad.fill_(math.nan), delattr(reducer, "wait"))
+    rig.train(5)
+    return rig.weights(), [(event.action, event.ranks) for event in rig.events]
+
+
+def test_a_gradient_that_goes_bad_after_the_vote_is_not_applied_and_hangs_nobody():
+    (first, events), (second, _) = on_ranks(2, spoilt_in_transit)
+    assert same(first, second) and events == [("resync", [1])]

@@ -154,3 +154,18 @@ def test_a_noisy_falling_loss_never_makes_a_streak_and_a_jump_does(seed, unit, o
         level.observe(loss, 0)
         assert level.streak < 10
     assert not any(level.observe(unit * 30, 0) for _ in range(10))
+
+
+def test_a_lack_of_memory_never_costs_a_rollback():
+    ledger, actions = policy.Ledger(), []
+    while "stop" not in actions:
+        decision, ledger = policy.after_failure(ledger, "memory", 500, policy.Recovery())
+        actions.append(decision.action)
+    assert set(actions[:-1]) == {"skip"}
+
+
+def test_a_hard_sample_is_not_absurd_to_a_converged_model():
+    level = Level(1.0)
+    for loss in np.random.default_rng(0).lognormal(-10, 0.3, 100):
+        level.observe(loss, 0)
+    assert not level.limits().exceeded(15.0, 1, 0) and level.limits().exceeded(1e4, 1, 0)

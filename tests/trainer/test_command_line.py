@@ -77,6 +77,12 @@ def test_a_users_exp_yields_to_debug_and_both_to_the_command_line(compose, tmp_p
     assert settings.optimizer == {"_target_": "torch.optim.SGD"}
 
 
+def test_another_programs_folder_is_refused(compose, tmp_path):
+    (tmp_path / "run/final").mkdir(parents=True)
+    code, _, output = compose("++recipe._target_=toy.build")
+    assert code == 2 and "holds final" in output
+
+
 def test_help_lists_the_choices_and_the_keys():
     output = Command("resilient.train", "--help").wait()
     assert all(word in output for word in ("4gpus", "timeseries", "autoclip", "hang_timeout_s"))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from resilient import InputError
 from resilient.packing import pack
 from resilient.trainer import checkpoint
 from resilient.trainer.devices import Machine, choose_device
+from resilient.trainer.keeper import Keeper
+from resilient.trainer.loading import to_device
 from resilient.trainer.order import Order
 from resilient.trainer.restarts import blame
 from resilient.trainer.schedule import rate_factor
@@ -97,3 +100,25 @@ def test_a_checkpoint_from_a_later_release_is_refused_not_called_damaged(saved, 
     (tmp_path / "manifest.json").write_text(json.dumps(checkpoint._sealed({**manifest, "format": 99})))
     with pytest.raises(InputError, match="upgrade resilient"):
         checkpoint.read(tmp_path)
+
+
+def test_a_packed_sequence_moves_itself():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+    moved = to_device({"words": packed, "more": [torch.ones(1), "text"]}, torch.device("meta"))
+    assert moved["words"].data.is_meta and moved["words"].batch_sizes.is_cpu and moved["more"][0].is_meta
+
+
+def test_trusted_checkpoints_that_a_rollback_abandons_stay_until_the_run_passes_them(saved, tmp_path):
+    keeper, state = Keeper(tmp_path, keep=5, trust_steps=1), checkpoint.read(saved)
+
+    def names_after_saving(*steps, trusted=True):
+        for step in steps:
+            keeper.offer(replace(state, step=step, trusted=trusted), None, 0, now=True)
+        keeper.wait()
+        return sorted(path.name for path in tmp_path.iterdir())
+
+    names_after_saving(1, 5)
+    names_after_saving(6, trusted=False)
+    keeper.rewind(1)
+    assert names_after_saving(4) == ["abandoned-checkpoint-5", "checkpoint-1", "checkpoint-4"]
+    assert names_after_saving(5) == ["checkpoint-1", "checkpoint-4", "checkpoint-5"]

@@ -148,3 +148,19 @@ def test_a_second_job_in_the_same_folder_is_refused(tmp_path):
         (tmp_path / "go").touch()
         first.wait()
     assert run.summary["attempts"] == 80
+
+
+def test_channels_last_weights_resume_exactly_and_a_lone_bad_validation_sample_is_left_out(tmp_path):
+    whole = Run(tmp_path / "whole", "++recipe._target_=toy.convolutional")
+    broken = Run(tmp_path / "broken", *whole.overrides, "faults.killed_rank=[50]")
+    whole.train()
+    broken.train()
+    assert same(whole.final(), broken.final()) and broken.actions() == ["restart"]
+    assert whole.summary["metrics"]["val/left_out"] == 1
+
+
+def test_frozen_weights_that_go_bad_come_back_from_a_checkpoint(tmp_path):
+    run = Run(tmp_path / "run", "++recipe._target_=toy.partly_frozen")
+    run.train()
+    assert [(event["action"], event["module"]) for event in run.rows("events")] == [("rollback", "embed")]
+    assert all(tensor.isfinite().all() for tensor in run.final().values())

@@ -1,10 +1,18 @@
 """The real W&B client, offline, with its records read back."""
 
 import json
+import os
 import struct
 
+import torch
+import wandb
+from accelerate import Accelerator
 from commands import Run
+from ranks import on_ranks
+from rig import Net, draw, mse
 from wandb.proto.wandb_internal_pb2 import Record
+
+from resilient import Guard
 
 BLOCK, HEADER, WHOLE, LAST = 32768, 7, 1, 4
 
@@ -64,3 +72,22 @@ def test_a_failure_of_wandb_does_not_stop_training(tmp_path):
     run = Run(tmp_path / "run", "wandb.mode=offline", "wandb.project=no/slashes")
     assert "W&B could not start" in run.train()
     assert run.summary["status"] == "finished"
+
+
+def own_loop_that_logs_each_epoch(folder):
+    os.environ.update(WANDB_MODE="offline", WANDB_DIR=str(folder), WANDB_ERROR_REPORTING="false")
+    accelerator, net = Accelerator(cpu=True, log_with="wandb"), Net()
+    accelerator.init_trackers("project")
+    guard = Guard(accelerator, net, torch.optim.SGD(net.parameters(), 0.01))
+    for epoch in range(3):
+        for seed in range(5):
+            guard.step(mse, draw(seed))
+        accelerator.log({"epoch": epoch}, step=epoch)
+    accelerator.end_training()
+    wandb.teardown()
+
+
+def test_the_drop_in_costs_the_caller_no_row(tmp_path):
+    on_ranks(1, own_loop_that_logs_each_epoch, tmp_path)
+    rows = [row for row in read_back(tmp_path)[1] if "epoch" in row]
+    assert [row["epoch"] for row in rows] == [0, 1, 2] and "guard/loss" in rows[0]
