@@ -48,30 +48,33 @@ def guarded(recipe: Recipe, size: int, **options: Any) -> tuple[Guard, Any, torc
     return Guard(accelerator, model, optimizer, **options), batch, optimizer
 
 
-def copy_and_rollback() -> tuple[list[float], list[float]]:
+def copy_and_rollback() -> tuple[dict[str, float], list[float]]:
+    """The quickest of five copies of each kind, since page faults can make one many times as slow; the rollbacks."""
     recipe = workloads.transformer(**LARGE)
     guard, batch, _ = guarded(recipe, 2, recovery={"snapshot_steps": 2, "trust_steps": 1, "max_rollbacks": 99})
-    copies, rollbacks = [], []
+    fresh, reused, rollbacks, copies = [], [], [], []
     for _ in range(5):
         while guard.step(recipe.loss, batch).step < 5:
             pass
-        tensors = guard._parts.rewound.capture().tensors.values()
-        copies.append(timed(lambda: [tensor.to("cpu", copy=True) for tensor in tensors]))  # noqa: B023
+        live = guard._parts.rewound.capture().tensors.values()
+        copies.clear()
+        fresh.append(timed(lambda live=live: copies.extend(tensor.to("cpu", copy=True) for tensor in live)))
+        reused.append(timed(lambda live=live: [copy.copy_(tensor) for copy, tensor in zip(copies, live)]))
         rollbacks.append(timed(lambda: guard._history.give_up(Fault("diverged", "a drill"))))
-    return copies, rollbacks
+    return {"new": min(fresh), "reused": min(reused)}, rollbacks
 
 
 def state(folder: Path) -> None:
     copies, rollbacks = on_ranks(1, copy_and_rollback)
-    copy = statistics.median(copies)
-    trial = Trial("transformer", folder / "large", 155, save_steps=25, options=LARGE, batch=2, rate=1e-5)
+    trial = Trial("transformer", folder / "large", 255, save_steps=25, options=LARGE, batch=2, rate=1e-5)
     train("resilient", trial)
     times = trial.update_times()
     gaps = [after - before for before, after in zip(times, times[1:])]
     stalls = [gap - statistics.median(gaps) for gap in gaps[24::25]]
-    table(["In-memory copy of weights, Adam and EMA at 50M parameters, s", spread(copies)])
-    table(["Stall of a checkpoint / that copy", spread([stall / copy for stall in stalls], 2)])
-    table(["Rollback from memory / that copy", spread([rollback / copy for rollback in rollbacks], 2)])
+    for memory, copy in copies.items():
+        table([f"Copy of weights, Adam and EMA at 50M parameters into {memory} memory, s", f"{copy:.3f}"])
+        table(["Stall of a checkpoint / that copy", spread([stall / copy for stall in stalls], 2)])
+        table(["Rollback from memory / that copy", spread([rollback / copy for rollback in rollbacks], 2)])
 
 
 def bad_sample(folder: Path) -> None:

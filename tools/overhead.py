@@ -45,15 +45,15 @@ def measure(name: str, rounds: int) -> list[list[float]]:
     """For each round, the seconds a step of the plain loop and of the guard took."""
     (recipe, plain), (_, guarded) = loop(name, False), loop(name, True)
     collate, data, size = recipe.collate or torch.utils.data.default_collate, recipe.train_data, workloads.BATCH[name]
-    picks = torch.randint(
-        len(data), (10, size), generator=torch.Generator().manual_seed(tuned_accelerator().process_index)
-    )
+    rank = tuned_accelerator().process_index
+    picks = torch.randint(len(data), (10, size), generator=torch.Generator().manual_seed(rank))
     batches = [to_device(collate([data[i] for i in row]), torch.device(DEVICE)) for row in picks.tolist()]
     totals = []
     for steps in [len(batches), *[Recovery.snapshot_steps] * rounds]:
         spent = [0.0, 0.0]
         for step in range(steps):
             for which in (0, 1) if (step + step // len(batches)) % 2 else (1, 0):
+                torch.manual_seed(2 * step + rank)  # the same augmentation, and so the same work
                 started = time.perf_counter()
                 (plain, guarded)[which](batches[step % len(batches)])
                 synchronize()
