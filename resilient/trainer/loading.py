@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-import signal
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from resilient.guard import rng
 from resilient.guard.experiments import describe, is_most, is_out_of_memory
 from resilient.packing import map_leaves
 
 CONTROL_SAMPLES = 8
-PR_SET_PDEATHSIG = 1
 
 
 def is_iterable(dataset: Any) -> bool:
@@ -162,33 +158,3 @@ def _raised(action: Callable[[Any], Any], argument: Any) -> Exception | None:
     except Exception as error:
         return error
     return None
-
-
-def _prepare_worker(_: int) -> None:
-    """A signal to the whole job must leave the rank time to save; a worker must not outlive its rank."""
-    signal.set_wakeup_fd(-1)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _unchanged(loaded: Loaded) -> Loaded:
-    return loaded
-
-
-def read_ahead(reader: Reader, requests: Iterable[Request], workers: int, pin: bool) -> Iterator[Loaded]:
-    if not workers:
-        return map(reader.read, requests)
-    loader: DataLoader[Any] = DataLoader(
-        reader,  # type: ignore[arg-type]
-        batch_size=None,
-        sampler=requests,
-        num_workers=workers,
-        collate_fn=_unchanged,  # type: ignore[arg-type]
-        pin_memory=pin,
-        worker_init_fn=_prepare_worker,
-        multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
-        generator=torch.Generator(),
-    )
-    return iter(loader)

@@ -12,8 +12,9 @@ from resilient.guard import rng
 from resilient.guard.batches import Batch
 from resilient.guard.experiments import describe
 from resilient.guard.ranks import Ranks
-from resilient.trainer.loading import Loaded, Reader, Request, is_iterable, read_ahead, sample_namer
+from resilient.trainer.loading import Loaded, Reader, Request, is_iterable, sample_namer
 from resilient.trainer.order import Order
+from resilient.trainer.prefetch import read_ahead
 from resilient.trainer.quarantine import Quarantine
 from resilient.trainer.recipe import Recipe
 from resilient.trainer.settings import Settings

@@ -18,7 +18,8 @@ from resilient.guard.experiments import describe, is_out_of_memory
 from resilient.guard.precision import Precision
 from resilient.guard.ranks import Ranks
 from resilient.guard.rescue import FailedElsewhere
-from resilient.trainer.loading import Loaded, Reader, Request, is_iterable, read_ahead, to_device
+from resilient.trainer.loading import Loaded, Reader, Request, is_iterable, to_device
+from resilient.trainer.prefetch import read_ahead
 from resilient.trainer.recipe import Recipe
 from resilient.trainer.settings import Settings
 

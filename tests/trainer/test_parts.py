@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
+import time
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -13,10 +16,10 @@ from hypothesis import strategies as st
 
 from resilient import InputError
 from resilient.packing import pack
-from resilient.trainer import checkpoint
+from resilient.trainer import checkpoint, prefetch
 from resilient.trainer.devices import Machine, choose_device
 from resilient.trainer.keeper import Keeper
-from resilient.trainer.loading import to_device
+from resilient.trainer.loading import Reader, Request, to_device
 from resilient.trainer.order import Order
 from resilient.trainer.restarts import blame
 from resilient.trainer.schedule import rate_factor
@@ -122,3 +125,22 @@ def test_trusted_checkpoints_that_a_rollback_abandons_stay_until_the_run_passes_
     keeper.rewind(1)
     assert names_after_saving(4) == ["abandoned-checkpoint-5", "checkpoint-1", "checkpoint-4"]
     assert names_after_saving(5) == ["checkpoint-1", "checkpoint-4", "checkpoint-5"]
+
+
+@pytest.mark.timeout(60)
+def test_a_loader_worker_that_hangs_in_its_fork_is_replaced(monkeypatch):
+    fork, children = os.fork, []
+
+    def first_two_hang():
+        if not (child := fork()) and len(children) < 2:
+            time.sleep(90)
+            os._exit(1)
+        children.append(child)
+        return child
+
+    monkeypatch.setattr(os, "fork", first_two_hang)
+    monkeypatch.setattr(prefetch, "FIRST_WAIT_S", 0.1)
+    requests = (Request((index,), seed=0) for index in range(5))
+    batches = prefetch.read_ahead(Reader(range(10, 15), list), requests, workers=2, pin=False)
+    assert [batch.data for batch in batches] == [[10], [11], [12], [13], [14]]
+    assert not any(map(psutil.pid_exists, children[:2]))
