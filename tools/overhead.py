@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument(
         "--ranks", type=int, nargs="+", default=[1] if CUDA and torch.cuda.device_count() < 2 else [1, 2]
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     preload()
     table(["Model", "Ranks", "Plain step, ms", "Guard / plain"], header=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from resilient.guard.buffers import Buffers
-from resilient.guard.clipping import NoClip
+from resilient.guard.clipping import NoClip, NormClip
 from resilient.guard.ema import Ema
 from resilient.guard.events import Journal
 from resilient.guard.incidents import Incidents
@@ -49,7 +49,7 @@ class Parts:
         self.weights = Weights(module, self.optimizer, self.buffers)
         self.precision = Precision(precision, accelerator, module, options.allow_bf16)
         self.reducer = Reducer(ddp, self.ranks) if ddp is not None else None
-        self.passes = Passes(model, self.weights, self.precision, self.reducer, self.ranks)
+        self.passes = Passes(model, self.weights, self.precision, self.reducer, self.ranks, isinstance(clip, NormClip))
         self.ema = Ema(self.weights, ema_decay)
         self.level = Level(options.spike_tolerance)
         self.clock, self.books = Clock(), Books()

@@ -88,10 +88,18 @@ def release(error: BaseException, names: Mapping[int, str]) -> str | None:
     return next((name for name in reversed(modules) if name), None)
 
 
+def _total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    norms = torch._foreach_norm(tensors)
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
 class Passes:
     def __init__(
-        self, model: nn.Module, weights: Weights, precision: Precision, reducer: Reducer | None, ranks: Ranks
-    ) -> None:
+        self, model: nn.Module, weights: Weights, precision: Precision, reducer: Reducer | None, ranks: Ranks,
+        exact_norm: bool,
+    ) -> None:  # fmt: skip
+        """`exact_norm` asks for a gradient norm that is rounded as `clip_grad_norm_` rounds it."""
+        self._exact_norm = exact_norm
         self.model, self.weights, self.precision, self.reducer, self.ranks = model, weights, precision, reducer, ranks
         self.names = {id(module): name for name, module in weights.module.named_modules()}
         self.smallest = 2 if any(isinstance(module, _BatchNorm) for module in weights.module.modules()) else 1
@@ -183,7 +191,13 @@ class Passes:
         if absent:
             zeros = {id(parameter.grad) for parameter in absent}
             gradients = [gradient for gradient in gradients if id(gradient) not in zeros]
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else self._zero
+        return _total_norm(gradients) if gradients else self._zero
+
+    def _buckets_to_measure(self, reducer: Reducer) -> list[torch.Tensor]:
+        """A few buckets are measured far more quickly than the many gradients in them. Empty if they will not do."""
+        if self._exact_norm or {*map(id, reducer.parameters)} != {*map(id, self.weights.trained.values())}:
+            return []
+        return reducer.traffic.buckets
 
     @torch.no_grad()
     def vote(self, news: bool = False) -> Tally:
@@ -247,7 +261,9 @@ class Passes:
             table[terms : terms + len(values) - MEASURED] = values[MEASURED:]
         voting = ranks.start_sum(table)
         reducer.wait()
-        measured = self._scalar(self.grad_norm(self.scale, self._absent))
+        if (buckets := self._buckets_to_measure(reducer)) and self.scale != 1:
+            torch._foreach_mul_(buckets, 1 / self.scale)
+        measured = self._scalar(_total_norm(buckets) if buckets else self.grad_norm(self.scale, self._absent))
         ranks.wait(voting.wait)
         *numbers, norm = torch.cat([table, measured[None]]).tolist()
         ballots = [Ballot(*numbers[start : start + width]) for start in range(0, terms, width)]
@@ -257,7 +273,7 @@ class Passes:
         absent = [reducer.parameters[i] for i in reducer.unused if numbers[unused + i] == ranks.size]
         for parameter in absent:
             parameter.grad = None
-        if list(map(id, absent)) != list(map(id, self._absent)):
+        if not buckets and list(map(id, absent)) != list(map(id, self._absent)):
             # The norm was taken on the guess that the same ones were absent. Even zeros would change its rounding.
             self._absent, norm = absent, float(self.grad_norm(1.0))
         return ballots, norm, numbers[terms:unused]

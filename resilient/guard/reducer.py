@@ -20,6 +20,7 @@ class Traffic:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.squares: list[torch.Tensor] = []  # each bucket's squared norm, before other ranks' values mix in
+        self.buckets: list[torch.Tensor] = []
         self.pending: list[Any] = []  # the reductions under way
         self.complete = False
 
@@ -32,6 +33,7 @@ def _send(traffic: Traffic, bucket: dist.GradBucket) -> torch.futures.Future[tor
     done.set_result(flat)
     traffic.pending.append(traffic.ranks.start_sum(flat.div_(traffic.ranks.size)))
     traffic.squares.append(square)
+    traffic.buckets.append(flat)
     traffic.complete = bucket.is_last()
     return done
 
@@ -52,6 +54,7 @@ class Reducer:
     def rebuild(self) -> None:
         """Give DDP a fresh reducer. Collective."""
         ddp = self.ddp
+        self.reset()
         ddp._remove_autograd_hooks()
         del ddp.reducer, ddp.logger  # frees the old buckets before the new ones are made
         with warnings.catch_warnings():
@@ -85,8 +88,8 @@ class Reducer:
             self._before = []
 
     def reset(self) -> None:
-        self.traffic.squares, self.traffic.pending, self.traffic.complete = [], [], False
-        self.unused = []
+        traffic, self.unused = self.traffic, []
+        traffic.squares, traffic.buckets, traffic.pending, traffic.complete = [], [], [], False
 
     def open(self, accumulated: bool) -> None:
         """The next backward is reduced. `accumulated` says that earlier ones have left gradients."""

@@ -1,6 +1,7 @@
 """On a healthy run the guard is the plain loop, and says nothing."""
 
 import dataclasses
+import math
 import subprocess
 import sys
 from functools import partial
@@ -74,6 +75,29 @@ def test_weights_are_bitwise_those_of_the_plain_loop(name, size):
     plain, guarded, events = on_ranks(size, both_loops, name)[0]
     assert same(plain, guarded)
     assert not events
+
+
+NORM_SET_UPS = {
+    "odd parameters": {"net": Odd},
+    "a loss scale": {"precision": "fp16"},
+    "one parameter left out": {"optimizer": lambda parameters: torch.optim.SGD(list(parameters)[1:], 0.01)},
+}
+
+
+def reported_and_true_norms(name):
+    rig, true = Rig(clip="none", **NORM_SET_UPS[name]), []
+    rig.optimizer.optimizer.register_step_pre_hook(
+        lambda optimizer, *_: true.append(
+            math.hypot(*(p.grad.norm() for p in optimizer.param_groups[0]["params"] if p.grad is not None))
+        )
+    )
+    return [report.grad_norm for report in rig.train(5)], true
+
+
+@pytest.mark.parametrize("name", NORM_SET_UPS)
+def test_the_reported_norm_is_that_of_the_gradients_that_are_applied(name):
+    for reported, true in on_ranks(2, reported_and_true_norms, name):
+        assert reported == pytest.approx(true, rel=1e-5) and max(true) < 100
 
 
 def prepared_everything(own_accumulate):

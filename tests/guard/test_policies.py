@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
 from resilient import InputError
-from resilient.guard import policy
+from resilient.guard import policy, rng
 from resilient.guard.clipping import make_clip
 from resilient.guard.experiments import bisect
 from resilient.guard.level import Level
@@ -169,3 +169,20 @@ def test_a_hard_sample_is_not_absurd_to_a_converged_model():
     for loss in np.random.default_rng(0).lognormal(-10, 0.3, 100):
         level.observe(loss, 0)
     assert not level.limits().exceeded(15.0, 1, 0) and level.limits().exceeded(1e4, 1, 0)
+
+
+@given(st.lists(st.sampled_from(["nothing", "normal", "uniform", "seed", "go back"]), max_size=12))
+@example(["normal", "normal", "go back"])
+def test_a_captured_random_state_is_numpys_own_after_any_draws(actions):
+    cpu = torch.device("cpu")
+    np.random.seed(0)
+    states = [rng.capture(cpu)]
+    for action in actions:
+        if action == "go back":
+            rng.restore(states[len(states) // 2], cpu)
+        elif action == "seed":
+            np.random.seed(0)
+        elif action != "nothing":
+            getattr(np.random, action)()
+        states.append(rng.capture(cpu))
+        np.testing.assert_equal(states[-1]["numpy"], np.random.get_state())
