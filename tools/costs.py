@@ -57,9 +57,9 @@ def copy_and_rollback() -> tuple[dict[str, float], list[float]]:
         while guard.step(recipe.loss, batch).step < 5:
             pass
         live = guard._parts.rewound.capture().tensors.values()
-        copies.clear()
-        fresh.append(timed(lambda live=live: copies.extend(tensor.to("cpu", copy=True) for tensor in live)))
-        reused.append(timed(lambda live=live: [copy.copy_(tensor) for copy, tensor in zip(copies, live)]))
+        # Every copy is kept, or the allocator would hand out the same pages again.
+        fresh.append(timed(lambda live=live: copies.append([tensor.to("cpu", copy=True) for tensor in live])))
+        reused.append(timed(lambda live=live: [copy.copy_(tensor) for copy, tensor in zip(copies[-1], live)]))
         rollbacks.append(timed(lambda: guard._history.give_up(Fault("diverged", "a drill"))))
     return {"new": min(fresh), "reused": min(reused)}, rollbacks
 

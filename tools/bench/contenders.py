@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from bench import workloads
 from bench.ranks import CUDA, DEVICE, on_ranks
+from bench.turns import Turns
 from resilient import Recipe, factory
 from resilient.faults import Faults, inject
 from resilient.options import parse
@@ -49,6 +50,7 @@ class Trial:
     faults: Faults = field(default_factory=Faults)
     options: dict[str, Any] = field(default_factory=dict)  # of the workload
     batch: int | None = None
+    turns: Turns | None = None
 
     @property
     def batch_size(self) -> int:
@@ -72,6 +74,8 @@ def observed_recipe(trial: Trial) -> Recipe:
                 step[0] = int(next(iter(optimizer.state.values()))["step"])
             if log:
                 print(time.time(), file=log)
+            if trial.turns:
+                trial.turns.after_update()
 
     register_optimizer_step_post_hook(after_update)
     return (
