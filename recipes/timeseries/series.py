@@ -81,9 +81,10 @@ class Frequency:
             days = np.busday_offset(day, distance, roll="forward")
         else:
             month = day.astype("M8[M]")
-            days = (month + distance + 1).astype("M8[D]") - 1
+            months = month + distance.astype("m8[M]")
+            days = (months + np.timedelta64(1, "M")).astype("M8[D]") - np.timedelta64(1, "D")
             if self.unit == "month":
-                days = np.minimum(days, (month + distance).astype("M8[D]") + (day - month))
+                days = np.minimum(days, months.astype("M8[D]") + (day - month))
         return days.astype(np.int64) * DAY + time_of_day
 
 
