@@ -56,7 +56,7 @@ def run_rank(job: Job, launcher: int | None = None, meeting_place: Path | None =
 
 class Worker:
     def __init__(self, job: Job, launcher: int | None, meeting_place: Path | None) -> None:
-        self.job, self.meeting_place, self.own_launcher = job, meeting_place, launcher is not None
+        self.job, self.meeting_place = job, meeting_place
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.generation = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
         self.watchdog = Watchdog(job.folder, self.rank, self.size == 1, job.settings.recovery, launcher)
