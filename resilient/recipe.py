@@ -58,6 +58,12 @@ class Recipe:
             `resilient.predict`: a state dict, the `metadata` below, two paths, and the command's `key=value` pairs.
         metadata: JSON values that `predict` needs to rebuild the model without the training data.
         left_out: `(name, reason)` for each sample that was refused while the data was read.
+        load: A module-level function `load(weights, metadata)`. What it returns is what `resilient.load` returns.
+        overview: Lines that show what was read. `resilient.check` prints them all, and training the first three.
+        meaning: The keys of `metadata` that say what the weights mean, such as an alphabet. A run does not resume
+            if one of them has changed.
+        adapt: `adapt(weights)` fits the state dict that `init_from` names to this model, such as by adding rows for
+            new letters. A recipe's function that has a parameter `previous` is given that run's `metadata`.
     """
 
     model: nn.Module
@@ -74,3 +80,7 @@ class Recipe:
     predict: Callable[..., None] | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     left_out: Sequence[tuple[str, str]] = ()
+    load: Callable[..., Any] | None = None
+    overview: Sequence[str] = ()
+    meaning: Sequence[str] = ()
+    adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
