@@ -6,11 +6,21 @@ from dataclasses import dataclass
 
 from resilient import InputError
 
-from ..audio.options import SpeechOptions, at_least_zero, one_of
+from ..audio.options import CorpusOptions, SpeechOptions, at_least_zero, one_of
 
 
 @dataclass(frozen=True)
-class Options(SpeechOptions):
+class Options(SpeechOptions, CorpusOptions):
+    FIXED = (
+        *SpeechOptions.FIXED,
+        "mixer",
+        "layers",
+        "subsampling",
+        "subsampling_channels",
+        "gating_width",
+        "kernel_size",
+    )
+
     fold_text: bool = False
     select_by: str = one_of("soft_error", "loss", "wer", "cer")
     mixer: str = one_of("summary", "attention")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from resilient import Recipe, Table
 
 from ..audio.dataset import Batch, Paths, Splits, collate, load_splits
+from ..audio.fine_tuning import add_letter_rows, inherit_options
 from ..audio.text import Vocabulary, fold, tidy
 from .augment import stretch
 from .ctc import ctc_loss, greedy_decode, steps_needed
@@ -24,14 +25,23 @@ _EXAMPLES = 8
 
 
 def build(
-    data: Paths | None = None, val_data: Paths | None = None, test_data: Paths | None = None, **options: Any
+    data: Paths | None = None,
+    val_data: Paths | None = None,
+    test_data: Paths | None = None,
+    previous: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Recipe:
-    """Builds the recipe. Without `data` it uses the synthetic corpus. `options` are the fields of `Options`."""
-    settings = Options.parse(options)
+    """Builds the recipe. Without `data` it uses the synthetic corpus. `options` are the fields of `Options`.
+
+    `previous` is the metadata of the run that `init_from` names.
+    """
+    settings = inherit_options(Options, options, previous)
     normalise = (lambda text: fold(tidy(text))) if settings.fold_text else tidy
-    splits = load_splits(data, val_data, test_data, settings, normalise, partial(_too_long, settings.subsampling))
+    objection = partial(_too_long, settings.subsampling)
+    splits = load_splits(data, val_data, test_data, settings, normalise, objection, previous)
+    model = Recogniser(len(splits.vocabulary), settings)
     return Recipe(
-        model=Recogniser(len(splits.vocabulary), settings),
+        model=model,
         train_data=splits.train,
         loss=partial(_loss, settings),
         collate=_collate,
@@ -44,6 +54,9 @@ def build(
         predict=predict,
         metadata=splits.metadata(settings),
         left_out=splits.left_out,
+        overview=splits.overview,
+        meaning=splits.meaning(settings),
+        adapt=partial(add_letter_rows, model, ("head.weight", "head.bias"), previous),
     )
 
 

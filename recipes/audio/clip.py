@@ -15,6 +15,7 @@ class Clip:
     """A recording, or the part of it from `start` to `end` seconds, and its transcript.
 
     With `loose_end`, an `end` past the end of the file is taken as a wrong duration and not as missing audio.
+    `channel` counts from 0; without one, the channels are mixed. `label` names audio that was copied out of a table.
     """
 
     path: str
@@ -22,12 +23,15 @@ class Clip:
     start: float = 0.0
     end: float | None = None
     loose_end: bool = False
+    channel: int | None = None
+    label: str = ""
 
     @property
     def name(self) -> str:
+        name = (self.label or self.path) + ("" if self.channel is None else f"[channel {self.channel}]")
         if not self.start and self.end is None:
-            return self.path
-        return f"{self.path}[{self.start:.10g}:{'' if self.end is None else format(self.end, '.10g')}]"
+            return name
+        return f"{name}[{self.start:.10g}:{'' if self.end is None else format(self.end, '.10g')}]"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ from . import cache
 from .clip import Clip, Refused
 from .corpus import read_corpus
 from .decode import BadAudio, load
+from .messages import warn
 from .options import SpeechOptions
+from .overview import Timed, overview, shared_clips, wordy_transcripts
 from .scan import fingerprint, scan
 from .synthetic import synthetic_corpus
 from .text import Vocabulary
@@ -93,10 +95,16 @@ class Splits:
     vocabulary: Vocabulary
     left_out: list[tuple[str, str]]
     synthetic: bool
+    overview: Sequence[str] = ()
 
     def metadata(self, options: SpeechOptions) -> dict[str, Any]:
-        """What prediction needs to rebuild the model."""
-        return {"options": asdict(options), "characters": self.vocabulary.characters, "synthetic": self.synthetic}
+        """What prediction needs to rebuild the model. The keys that `meaning` names are all at the top level."""
+        fixed = {key: getattr(options, key) for key in options.FIXED}
+        characters = self.vocabulary.characters
+        return {"options": asdict(options), "characters": characters, "synthetic": self.synthetic, **fixed}
+
+    def meaning(self, options: SpeechOptions) -> tuple[str, ...]:
+        return ("characters", *options.FIXED)
 
 
 def load_splits(
@@ -106,17 +114,19 @@ def load_splits(
     options: SpeechOptions,
     normalise: Callable[[str], str],
     objection: Callable[[str, int], str | None],
+    previous: Mapping[str, Any] | None = None,
 ) -> Splits:
     """Reads and checks the corpora.
 
     Args:
         normalise: Gives the text that the model sees.
         objection: Gives the reason, if any, why the model cannot learn a text from that number of frames.
+        previous: The metadata of the run that is being fine-tuned. Its alphabet is kept and extended.
     """
     mel, left_out = options.mel(), []
 
-    def usable(key: str, paths: Paths) -> list[tuple[Clip, int]]:
-        kept, refused = [], []
+    def usable(key: str, paths: Paths) -> Timed:
+        kept, decoded, refused = [], [], []
         for path in _paths(key, paths):
             try:
                 entries = read_corpus(path)
@@ -127,10 +137,14 @@ def load_splits(
             for clip, seconds in zip(clips, scan(clips, str(path.absolute()), options.max_seconds)):
                 if isinstance(seconds, str):
                     refused.append((clip.name, seconds))
-                elif reason := objection(clip.text, mel.frames(seconds)) if clip.text else "it has no transcript":
+                    continue
+                decoded.append((clip, seconds))
+                if reason := objection(clip.text, mel.frames(seconds)) if clip.text else "it has no transcript":
                     refused.append((clip.name, reason))
                 else:
-                    kept.append((clip, mel.frames(seconds)))
+                    kept.append((clip, seconds))
+        for message in wordy_transcripts(key, decoded):
+            warn(log, message)
         if not kept:
             examples = {reason: name for name, reason in reversed(refused[:100])}
             some = "; ".join(f"{name}: {reason.rstrip('.')}" for reason, name in list(examples.items())[-3:])
@@ -138,14 +152,22 @@ def load_splits(
         left_out.extend(refused)
         return kept
 
-    if data is None and os.environ.get("RANK", "0") == "0":
-        log.warning("recipe.data is not set: using the synthetic corpus, which is not real speech.")
+    def dataset(clips: Timed) -> SpeechDataset:
+        return SpeechDataset([(clip, mel.frames(seconds)) for clip, seconds in clips], vocabulary, options)
+
+    if data is None:
+        warn(log, "recipe.data is not set: using the synthetic corpus, which is not real speech.")
     train = usable("data", synthetic_corpus() if data is None else data)
-    vocabulary = Vocabulary(clip.text for clip, _ in train)
+    known = None if previous is None else previous["characters"]
+    vocabulary = Vocabulary((clip.text for clip, _ in train), known or "")
     train, val = _hold_out(train, options.val_share) if val_data is None else (train, usable("val_data", val_data))
     test = [] if test_data is None else usable("test_data", test_data)
-    val_set, test_set = (SpeechDataset(clips, vocabulary, options) if clips else None for clips in (val, test))
-    return Splits(SpeechDataset(train, vocabulary, options), val_set, test_set, vocabulary, left_out, data is None)
+    if data is not None:  # The synthetic corpus repeats its few words.
+        for message in (*shared_clips(train, val, "validation"), *shared_clips(train, test, "test")):
+            warn(log, message)
+    lines = overview({"training": train, "validation": val, "the test": test}, vocabulary.characters, known)
+    val_set, test_set = (dataset(clips) if clips else None for clips in (val, test))
+    return Splits(dataset(train), val_set, test_set, vocabulary, left_out, data is None, lines)
 
 
 def _paths(key: str, paths: Any) -> list[Path]:
@@ -156,7 +178,7 @@ def _paths(key: str, paths: Any) -> list[Path]:
     return [Path(str(path)).expanduser() for path in listed]
 
 
-def _hold_out(clips: list[tuple[Clip, int]], share: float) -> tuple[list[tuple[Clip, int]], list[tuple[Clip, int]]]:
+def _hold_out(clips: Timed, share: float) -> tuple[Timed, Timed]:
     """Splits the same way for every seed. A clip that is listed twice stays on one side."""
     names = list(dict.fromkeys(clip.name for clip, _ in clips))
     count = min(max(1, round(share * len(names))), MAX_HELD_OUT, len(names) - 1) if share else 0

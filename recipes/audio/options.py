@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from resilient import InputError
 
@@ -22,6 +22,11 @@ def at_least_zero(default: T, below: float = math.inf) -> T:
 
 def one_of(default: T, *others: T) -> T:
     return field(default=default, metadata={"choices": (default, *others)})
+
+
+def column(several: bool = False) -> Any:
+    """Declares the name or number of a column, or with `several` a list of them. None leaves it to the reader."""
+    return field(default=None, metadata={"several": several})
 
 
 class Checked:
@@ -49,7 +54,12 @@ class Checked:
 
 def _expected(value: Any, default: Any, limits: Mapping[str, Any]) -> str | None:
     if choices := limits.get("choices"):
-        return None if type(value) is type(default) and value in choices else f"one of {', '.join(map(str, choices))}"
+        if any(type(value) is type(choice) and value == choice for choice in choices):
+            return None
+        return f"one of {', '.join(str(choice) for choice in choices if choice is not None)}"
+    if "several" in limits:
+        names = value if limits["several"] and isinstance(value, list | tuple) else [value]
+        return None if value is None or all(type(name) in (str, int) for name in names) else "a column's name or number"
     if isinstance(default, bool):
         return None if isinstance(value, bool) else "true or false"
     kind = "whole number" if isinstance(default, int) else "number"
@@ -60,8 +70,24 @@ def _expected(value: Any, default: Any, limits: Mapping[str, Any]) -> str | None
     return None if is_number and 0 <= value < limits["below"] else f"a {kind} of at least 0{bound}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CorpusOptions(Checked):
+    """Settles what an index file leaves open. A recipe takes these keys by deriving its options from this class too."""
+
+    audio_column: str | int | None = column()
+    text_column: str | int | None = column()
+    start_column: str | int | None = column()
+    end_column: str | int | None = column()
+    duration_column: str | int | None = column()
+    ignore_columns: Sequence[str | int] | str | int | None = column(several=True)
+    time_unit: str | None = one_of(None, "s", "ms", "samples")
+
+
 @dataclass(frozen=True)
 class SpeechOptions(Checked):
+    # The options that trained weights depend on. A recipe adds those of its model.
+    FIXED: ClassVar[tuple[str, ...]] = ("sample_rate", "n_fft", "hop_length", "n_mels", "f_max", "width", "heads")
+
     sample_rate: int = 16000
     n_fft: int = 512
     hop_length: int = 160

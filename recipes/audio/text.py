@@ -25,10 +25,15 @@ def fold(text: str) -> str:
 
 
 class Vocabulary:
-    """Numbers characters from 1. Zero is the model's own: the CTC blank, or the end of the text."""
+    """Numbers characters from 1. Zero is the model's own: the CTC blank, or the end of the text.
 
-    def __init__(self, texts: Iterable[str]) -> None:
-        self.characters = "".join(sorted({character for text in texts for character in text}))
+    The characters of `known` keep their order, and the others in `texts` follow, sorted. One string in place of
+    `texts` is a saved alphabet, and keeps its order too.
+    """
+
+    def __init__(self, texts: Iterable[str], known: str = "") -> None:
+        found = texts if isinstance(texts, str) else sorted({character for text in texts for character in text})
+        self.characters = "".join(dict.fromkeys([*known, *found]))
         self._ids = {character: index for index, character in enumerate(self.characters, 1)}
 
     def __len__(self) -> int:

@@ -1,0 +1,121 @@
+"""Shows what was read, and finds what looks wrong in it. A clip comes with its length in seconds."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import xxhash
+
+from .clip import Clip
+from .messages import counted
+
+Timed = Sequence[tuple[Clip, float]]
+
+_EXAMPLES = 5
+_SHOWN_CHARACTERS = 120
+_FASTEST = 35  # Characters a second. Read English has about 15, and the fastest talk about 25.
+_SLACK = 10  # Characters. The rate of a clip of one word says little.
+
+
+def overview(splits: Mapping[str, Timed], characters: str, known: str | None) -> list[str]:
+    """The first three lines stand alone. `known` is the alphabet of the run that is being fine-tuned."""
+    sizes = [
+        f"{counted(len(clips), 'clip')} ({_hours(sum(seconds for _, seconds in clips))}) for {name}"
+        for name, clips in splits.items()
+        if clips
+    ]
+    alphabet = f"Alphabet of {counted(len(characters), 'character')}: {_quoted(characters)}"
+    if known is not None:
+        new = characters[len(known) :]
+        alphabet += f", of which {_quoted(new)} {'is' if len(new) == 1 else 'are'} new" if new else ", as before"
+    train = splits["training"]
+    examples = [f"Clip {_described(*item)}" for item in train[:: -(-len(train) // _EXAMPLES)]]
+    lengths = sorted(seconds for _, seconds in train)
+    return [
+        f"Read {', '.join(sizes)}.",
+        alphabet,
+        *examples,
+        f"Training clips last {lengths[0]:.2f} to {lengths[-1]:.2f} s, with a median of "
+        f"{lengths[len(lengths) // 2]:.2f} s.",
+    ]
+
+
+def wordy_transcripts(key: str, clips: Timed) -> Iterator[str]:
+    wordy = [(clip, seconds) for clip, seconds in clips if len(clip.text) > _SLACK + _FASTEST * seconds]
+    if wordy:
+        clip, seconds = max(wordy, key=lambda item: len(item[0].text) / item[1])
+        yield (
+            f"recipe.{key}: the transcript is far too long for its audio in {counted(len(wordy), 'clip')}. The worst "
+            f"has {len(clip.text) / seconds:.0f} characters a second, where speech has about 15: "
+            f"{_described(clip, seconds)}"
+        )
+
+
+def shared_clips(train: Timed, held_out: Timed, purpose: str) -> Iterator[str]:
+    """Finds held-out audio that is trained on: the same file by any path, or a copy with the same transcript."""
+    if not held_out:
+        return
+    status, digest = functools.cache(_status), functools.cache(_digest)
+    copies = {(status(clip.path)[1], clip.text) for clip, _ in held_out}
+    copies &= {(status(clip.path)[1], clip.text) for clip, _ in train}
+
+    def identities(clip: Clip) -> Iterator[Hashable]:
+        file, size = status(clip.path)
+        yield file, clip.channel
+        if (size, clip.text) in copies:  # Only these files are worth reading.
+            yield digest(clip.path), clip.channel, clip.text
+
+    held = defaultdict(list)
+    for index, (clip, seconds) in enumerate(held_out):
+        for identity in identities(clip):
+            held[identity].append((index, clip.start, seconds))
+    shared = {
+        index
+        for clip, seconds in train
+        for identity in identities(clip)
+        for index, start, length in held.get(identity, ())
+        if min(start + length, clip.start + seconds) - max(start, clip.start) > min(length, seconds) / 2
+    }
+    if shared:
+        yield (
+            f"The same audio is in both training and {purpose}, so the {purpose} scores will be too good: "
+            f"{len(shared):,} of {counted(len(held_out), f'{purpose} clip')}, such as {held_out[min(shared)][0].name}"
+        )
+
+
+def _status(path: str) -> tuple[Hashable, int]:
+    """What tells the file from any other, and its size."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return path, 0
+    return (status.st_dev, status.st_ino) if status.st_ino else path, status.st_size
+
+
+def _digest(path: str) -> str:
+    """A hash of the file's middle, since long recordings may start and end with the same jingle."""
+    try:
+        with Path(path).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) // 2 - 2**17))
+            return xxhash.xxh3_128_hexdigest(file.read(2**18))
+    except OSError:
+        return path
+
+
+def _hours(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.1f} hours"
+    plainer = f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes"
+    return f"{seconds / 3600:.2f} hours, or {plainer}"
+
+
+def _described(clip: Clip, seconds: float) -> str:
+    return f"{clip.name} ({seconds:.2f} s): {_quoted(clip.text)}"
+
+
+def _quoted(text: str) -> str:
+    return f'"{text[:_SHOWN_CHARACTERS]}"' + ("..." if len(text) > _SHOWN_CHARACTERS else "")
