@@ -13,9 +13,15 @@ if TYPE_CHECKING:
     from resilient.guard.events import Event
     from resilient.guard.guard import Guard
     from resilient.guard.report import Report
+    from resilient.trained import load
 
-__all__ = ["Audio", "Event", "Guard", "Image", "InputError", "Recipe", "Report", "Table", "TrainingStopped"]
-_NEED_TORCH = {"Event": "resilient.guard.events", "Guard": "resilient.guard.guard", "Report": "resilient.guard.report"}
+__all__ = ["Audio", "Event", "Guard", "Image", "InputError", "Recipe", "Report", "Table", "TrainingStopped", "load"]
+_NEED_TORCH = {
+    "Event": "resilient.guard.events",
+    "Guard": "resilient.guard.guard",
+    "Report": "resilient.guard.report",
+    "load": "resilient.trained",
+}
 
 
 def __getattr__(name: str) -> Any:

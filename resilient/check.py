@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ from resilient.guard.losses import read_loss
 from resilient.guard.ranks import Ranks
 from resilient.guard.recovery.bisection import bisect
 from resilient.guard.spikes import Limits
+from resilient.planning import choose_folder
 from resilient.recipe import Recipe
+from resilient.trainer.checkpoints.fine_tuning import find_start
 from resilient.trainer.data.iterable import MAX_FAILURES_IN_A_ROW
 from resilient.trainer.data.loading import Reader, Request, is_iterable, sample_namer, to_device
 from resilient.trainer.data.supervision import Loader
@@ -74,7 +77,7 @@ def _fetch(dataset: Any, index: int) -> Read:
 
 
 class _Scan:
-    """Each sample goes through the dataset, the collate function and the untrained model."""
+    """Each sample goes through the dataset, the collate function and the model, as training would start it."""
 
     def __init__(self, recipe: Recipe, dataset: Any, held_out: bool, device: torch.device) -> None:
         self.recipe, self.reader, self.device = recipe, Reader(dataset, recipe.collate), device
@@ -119,11 +122,14 @@ class _Scan:
             rows = [row for row in rows if row not in reasons]
 
 
-def _check(settings: Settings, _: Any) -> int:
+def _check(settings: Settings, hydra: Any) -> int:
     runner = settings.runner
     device = torch.device("cpu") if runner.device == "cpu" else default_device()
+    start = find_start(settings, choose_folder(settings, hydra, None))
     rng.seed(settings.seed)
-    recipe = factory.build_recipe(settings.recipe)
+    recipe = start.recipe(partial(factory.build_recipe, settings.recipe))
+    for line in recipe.overview:
+        print(line)
     recipe.model.to(device)
     most = runner.max_train_steps * runner.train_batch_size * runner.gradient_accumulation_steps * runner.num_processes
     bad = seen = len(recipe.left_out)

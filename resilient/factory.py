@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from resilient.recipe import Recipe
 
 if TYPE_CHECKING:
     import torch
+
+PREVIOUS = "previous"  # the parameter of a recipe's function that is given the metadata of `init_from`
 
 
 def locate(target: Any, key: str) -> Callable[..., Any]:
@@ -45,12 +48,14 @@ def check_recipe(node: Mapping[str, Any]) -> None:
     if not node.get("_target_"):
         raise InputError("no recipe is chosen; add +exp=tts (see --help), or ++recipe._target_=my_project.build")
     function = locate(node["_target_"], "recipe._target_")
+    if PREVIOUS in node and PREVIOUS in inspect.signature(function).parameters:
+        raise InputError(f"recipe.{PREVIOUS} cannot be set: it is the metadata of the run that init_from names")
     if (known := accepted_keys(function)) is not None:
         for key in options_of(node).keys() - known.keys():
-            raise unknown("key", f"recipe.{key}", (f"recipe.{name}" for name in known))
+            raise unknown("key", f"recipe.{key}", (f"recipe.{name}" for name in known if name != PREVIOUS))
     for name, parameter in inspect.signature(function).parameters.items():
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if named and parameter.default is parameter.empty and name not in node:
+        if named and parameter.default is parameter.empty and name not in (*node, PREVIOUS):
             raise InputError(f"{node['_target_']} needs a value: add ++recipe.{name}=...")
 
 
@@ -63,9 +68,14 @@ def _built(value: Any) -> Any:
     return instantiate(value, _convert_="all") if has_targets(value) else value
 
 
-def build_recipe(node: Mapping[str, Any]) -> Recipe:
+def build_recipe(node: Mapping[str, Any], previous: Mapping[str, Any] | None = None) -> Recipe:
     options = {key: _built(value) for key, value in options_of(node).items()}
-    recipe = locate(node["_target_"], "recipe._target_")(**options)
+    function = locate(node["_target_"], "recipe._target_")
+    if PREVIOUS in inspect.signature(function).parameters:
+        options[PREVIOUS] = copy.deepcopy(
+            previous
+        )  # the recipe may extend it, and the original is still to be recorded
+    recipe = function(**options)
     if not isinstance(recipe, Recipe):
         raise InputError(f"recipe._target_={node['_target_']} must return a Recipe, not a {type(recipe).__name__}")
     return recipe

@@ -40,13 +40,12 @@ def targets_in(node: Any, source: Path, built_by_hydra: bool = False) -> list[st
     return own
 
 
-def build_and_record(node: Mapping[str, Any], run: Path) -> Recipe:
+def build_and_record(node: Mapping[str, Any], run: Path, previous: Mapping[str, Any] | None = None) -> Recipe:
     """Build the recipe for training, and record the code that `check` could not otherwise tell from a download's."""
-    recipe, beside = factory.build_recipe(node), Path.cwd().is_relative_to(run.parent)
+    recipe, beside = factory.build_recipe(node, previous), Path.cwd().is_relative_to(run.parent)
     with suppress(OSError, InputError):
         targets = targets_in(node, run)
-        if recipe.predict:
-            targets.append(f"{recipe.predict.__module__}.{recipe.predict.__qualname__}")
+        targets += [f"{used.__module__}.{used.__qualname__}" for used in (recipe.predict, recipe.load) if used]
         for target in targets:
             places = _places(target)
             if places and not target.startswith(SHIPPED) and (beside or any(_near(place, run) for place in places)):
@@ -55,17 +54,18 @@ def build_and_record(node: Mapping[str, Any], run: Path) -> Recipe:
     return recipe
 
 
-def check(targets: Sequence[str], source: Path, runs: Sequence[Path]) -> None:
+def check(targets: Sequence[str], source: Path, runs: Sequence[Path], vouching: Sequence[str] = ()) -> None:
     """Refuse a target that is neither shipped nor the user's own, before anything near the folder is imported.
 
     `runs` holds the folder that `source` is in, under each path that leads to it. Its surroundings are then taken off
-    `sys.path`, so that a file there cannot stand in for a module that the target imports.
+    `sys.path`, so that a file there cannot stand in for a module that the target imports. The targets count as
+    trained here if one of `vouching`, a function of the same module, was.
     """
     runs = [run.resolve() for run in runs]
     for target in targets:
         if not target.startswith(SHIPPED):
-            _check_place(target, source, runs)
-    trained_here = _trained_here(targets, runs)
+            _check_place(target, source, runs, vouching)
+    trained_here = _trained_here([*targets, *vouching], runs)
     entries = [Path(entry).resolve() for entry in sys.path]
     sys.path[:] = [
         str(entry)
@@ -95,7 +95,7 @@ def working_directory(recorded: Any, targets: Sequence[str], runs: Sequence[Path
         os.chdir(here)
 
 
-def _check_place(target: str, source: Path, runs: Sequence[Path]) -> None:
+def _check_place(target: str, source: Path, runs: Sequence[Path], vouching: Sequence[str]) -> None:
     top, _, name = target.partition(".")
     if not name or top in ("resilient", "__main__", *sys.stdlib_module_names):
         raise _not_own(target, source)
@@ -106,7 +106,7 @@ def _check_place(target: str, source: Path, runs: Sequence[Path]) -> None:
         raise _not_own(target, source)
     for run in runs:
         inside = any(place.is_relative_to(run) for place in places)
-        if inside or (any(_near(place, run) for place in places) and not _trained_here([target], runs)):
+        if inside or (any(_near(place, run) for place in places) and not _trained_here([target, *vouching], runs)):
             raise InputError(
                 f"{source} names {target}, which lies in or beside the run folder and may have come with it; "
                 "if it is your own code, --trust runs it"

@@ -16,6 +16,7 @@ from resilient.guard import precision, rng
 from resilient.options import parse
 from resilient.run_names import default_folder
 from resilient.trainer.checkpoints import files
+from resilient.trainer.checkpoints.fine_tuning import find_start
 from resilient.trainer.checkpoints.origin import Origin
 from resilient.trainer.launch import devices
 from resilient.trainer.launch.forkserver import launched_by_others
@@ -48,11 +49,17 @@ def plan(settings: Settings, folder: Path) -> Job:
     run_folder.refuse_foreign(folder)
     if settings.resume_from_checkpoint not in (None, "latest") and not files.steps_in(folder):
         Origin(str(settings.resume_from_checkpoint)).check()
+    start = find_start(settings, folder)
+    if not start.is_new and settings.init_from not in (None, start.init_from):
+        log.warning(
+            "This run began with init_from=%s, and goes on from its checkpoint. To start from %s, use a new run_dir.",
+            start.init_from, settings.init_from,
+        )  # fmt: skip
     if settings.prebuild and not external:
         rng.seed(settings.seed)
         logging.disable(logging.WARNING)  # the first rank will say it all again
         try:
-            factory.build_recipe(settings.recipe)
+            factory.build_recipe(settings.recipe, start.previous)
         finally:
             logging.disable(logging.NOTSET)
     if os.environ.get("RANK", "0") == "0":

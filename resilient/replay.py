@@ -33,8 +33,9 @@ from resilient.trainer.launch.devices import default_device
 def _build(arguments: argparse.Namespace) -> Recipe:
     run = arguments.incident.resolve().parent.parent
     path = run / "config.yaml"
+    record = read_json(run / "recipe.json")
     if arguments.recipe:
-        return factory.build_recipe({"_target_": arguments.recipe})
+        return factory.build_recipe({"_target_": arguments.recipe}, record.get("previous"))
     try:
         config = yaml.safe_load(path.read_text())
         node, seed = config["recipe"], config["seed"]
@@ -48,10 +49,9 @@ def _build(arguments: argparse.Namespace) -> Recipe:
     if not arguments.trust:
         own_code.check(targets := own_code.targets_in(node, path), path, runs)
     factory.check_recipe(node)
-    recorded = read_json(run / "recipe.json").get("working_directory")
-    with own_code.working_directory(recorded, targets, runs, arguments.trust):
+    with own_code.working_directory(record.get("working_directory"), targets, runs, arguments.trust):
         rng.seed(seed)
-        return factory.build_recipe(node)
+        return factory.build_recipe(node, record.get("previous"))
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:

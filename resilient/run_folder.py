@@ -84,6 +84,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def run_of(path: Path) -> Path:
+    """The run folder that a checkpoint, a final/ or a file in either belongs to. Any other folder is itself."""
+    folder = path.absolute().parent if path.is_file() else path
+    return folder.absolute().parent if folder.name == "final" or (folder / "manifest.json").exists() else folder
+
+
 def read_summary(folder: Path) -> dict[str, Any]:
     return read_json(folder / "summary.json")
 

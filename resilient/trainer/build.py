@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import logging
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from accelerate import Accelerator
 
@@ -21,9 +23,10 @@ from resilient.trainer.schedule import Schedule
 from resilient.trainer.settings import Job
 
 log = logging.getLogger("resilient")
+OVERVIEW_LINES = 3
 
 
-def build(job: Job, world_size: int) -> tuple[Recipe, Engine]:
+def build(job: Job, world_size: int, build_recipe: Callable[[], Recipe]) -> tuple[Recipe, Engine]:
     settings = job.settings
     os.environ["ACCELERATE_USE_CPU"] = str(job.device == "cpu")
     accelerator = Accelerator(
@@ -33,7 +36,9 @@ def build(job: Job, world_size: int) -> tuple[Recipe, Engine]:
     if accelerator.num_processes != world_size:
         raise RuntimeError(f"Accelerate sees {accelerator.num_processes} processes, and the launcher {world_size}")
     rng.seed(settings.seed, accelerator.device)
-    recipe = job.build_recipe()
+    recipe = build_recipe()
+    for line in recipe.overview[:OVERVIEW_LINES]:
+        log.info("%s", line)
     if not recipe.model.training:
         recipe.model.train()
     if not any(parameter.requires_grad for parameter in recipe.model.parameters()):
@@ -50,10 +55,11 @@ def build(job: Job, world_size: int) -> tuple[Recipe, Engine]:
     return recipe, engine
 
 
-def describe_recipe(recipe: Recipe, folder: Path) -> None:
-    """Write what `predict` and `replay` need, and list the samples that the recipe refused."""
-    predict = recipe.predict and f"{recipe.predict.__module__}.{recipe.predict.__qualname__}"
-    record = {"predict": predict, "metadata": dict(recipe.metadata), "working_directory": str(Path.cwd())}
+def describe_recipe(recipe: Recipe, start: Mapping[str, Any], folder: Path) -> None:
+    """Write what `predict`, `load`, `replay` and a resume need, and list the samples that the recipe refused."""
+    functions = {"predict": recipe.predict, "load": recipe.load}
+    record: dict[str, Any] = {name: f and f"{f.__module__}.{f.__qualname__}" for name, f in functions.items()}
+    record |= {"metadata": dict(recipe.metadata), "working_directory": str(Path.cwd()), **start}
     with optional_write(folder / "recipe.json"):
         replace_text(folder / "recipe.json", json.dumps(record))
     if recipe.left_out:

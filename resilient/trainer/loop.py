@@ -14,6 +14,7 @@ from resilient.guard.exceptions import FailedElsewhere
 from resilient.guard.report import Report
 from resilient.storage import RowLog
 from resilient.trainer.build import build, describe_recipe
+from resilient.trainer.checkpoints.fine_tuning import find_start
 from resilient.trainer.checkpoints.manager import CheckpointManager
 from resilient.trainer.data.bad_data import BadData, ReadTrouble
 from resilient.trainer.data.loading import is_iterable, sample_namer, to_device
@@ -34,7 +35,8 @@ class Trainer:
 
     def __init__(self, job: Job, world_size: int, watchdog: Watchdog, tracker: Tracker) -> None:
         self.runner, self.watchdog, self.tracker = job.settings.runner, watchdog, tracker
-        self.recipe, self.engine = recipe, engine = build(job, world_size)
+        start = find_start(job.settings, job.folder)
+        self.recipe, self.engine = recipe, engine = build(job, world_size, lambda: start.recipe(job.build_recipe))
         self.ranks = engine.ranks
         watchdog.ranks, first = self.ranks, self.ranks.first
         self.metrics: dict[str, float] = {}  # the latest of each, for the summary
@@ -47,10 +49,12 @@ class Trainer:
         self.stream = kind(recipe, job, self.waiter, quarantine, engine.state.weights.smallest_batch)
         self.evaluator = Evaluator(job, recipe, engine, tracker, self.metrics, self.waiter)
         self.rows = RowLog(job.folder / "metrics.jsonl") if first else None
-        self.checkpoints = CheckpointManager(job, engine, self.stream, self.metrics, lambda: bool(watchdog.signal))
+        self.checkpoints = CheckpointManager(
+            job, recipe, engine, self.stream, self.metrics, lambda: bool(watchdog.signal)
+        )
         self.checkpoints.resume(self.rows.last.get("attempt", 0) if self.rows else 0)
         if first:
-            describe_recipe(recipe, job.folder)
+            describe_recipe(recipe, start.record(), job.folder)
         self.bad_data = BadData(engine, self.stream, job.settings.recovery.max_bad_share)
         self.progress = Progress(self.step, self.runner.max_train_steps, shown=first)
 

@@ -67,6 +67,7 @@ class Settings:
     seed: int = at_least(0, 0)
     run_dir: str | None = None
     resume_from_checkpoint: str | None = None
+    init_from: str | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     prebuild: bool = False
     recipe: dict = field(default_factory=lambda: {"_target_": None})
@@ -90,6 +91,6 @@ class Job:
     settings: Settings
     folder: Path
     device: str
-    build_recipe: Callable[[], Recipe]
+    build_recipe: Callable[..., Recipe]  # given `previous`, if there is any
     build_optimizer: Callable[..., Any]
     drill: Callable[[Recipe, Callable[[], int]], Recipe] | None = None  # adds faults, given a way to read the step

@@ -10,12 +10,13 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from resilient.errors import TrainingStopped
+from resilient.errors import InputError, TrainingStopped
 from resilient.guard.engine import Engine
 from resilient.guard.events import Failure
-from resilient.run_folder import release_room
+from resilient.recipe import Recipe
+from resilient.run_folder import release_room, run_of
 from resilient.storage import publish, write_tensors
-from resilient.trainer.checkpoints import contents, elsewhere, files
+from resilient.trainer.checkpoints import contents, elsewhere, files, meaning
 from resilient.trainer.checkpoints.files import Checkpoint
 from resilient.trainer.checkpoints.origin import Origin
 from resilient.trainer.checkpoints.store import CheckpointStore
@@ -31,7 +32,13 @@ class CheckpointManager:
     """Owns the checkpoint store, and what the trainer saves beside the engine's state."""
 
     def __init__(
-        self, job: Job, engine: Engine, stream: Stream, metrics: dict[str, float], signalled: Callable[[], bool]
+        self,
+        job: Job,
+        recipe: Recipe,
+        engine: Engine,
+        stream: Stream,
+        metrics: dict[str, float],
+        signalled: Callable[[], bool],
     ) -> None:
         self.folder, self.engine, self.stream, self.metrics = job.folder, engine, stream, metrics
         self.ranks, runner = engine.ranks, job.settings.runner
@@ -44,12 +51,15 @@ class CheckpointManager:
         self._holds_live_tensors = False  # the last checkpoint, if there was no room for a snapshot
         self.disk_full = False  # whether that stopped the run
         self._batch = {"ranks": self.ranks.size, "samples": stream.stride * runner.gradient_accumulation_steps}
+        self._meaning, self._last_step = meaning.meaning_of(recipe), runner.max_train_steps
         self._trusted, self._saved = True, False  # of the state that the run starts from
 
     def resume(self, last_attempt: int) -> None:
         """Load the checkpoint to go on from, if there is one, and what the run has learnt since."""
         engine, ranks, step = self.engine, self.ranks, 0
         checkpoint, own = self._find() if ranks.first else (None, False)
+        if refusal := ranks.share(checkpoint and self._refusal(checkpoint, own)):
+            raise InputError(refusal)
         if (trusted := ranks.share(checkpoint.trusted if checkpoint else None)) is not None:
             kept, step = contents.load(engine, checkpoint), engine.state.step
             self.stream.load_state_dict(kept["stream"])
@@ -72,6 +82,23 @@ class CheckpointManager:
         self.stream.rollbacks = engine.state.counters.rollbacks
         if stale := self.stream.quarantine.adopt(entries, self.stream.size):
             log.warning("%d quarantined samples are no longer at their index, and were let go", stale)
+
+    def _refusal(self, checkpoint: Checkpoint, own: bool) -> str | None:
+        """Why the run must not go on from `checkpoint`."""
+        source = self.folder if own or self._origin is None else self._origin.path
+        fine_tune = f"To train its weights anew, use init_from={source}, with a new run_dir"
+        fine_tune += "" if own else " and no resume_from_checkpoint"
+        if changed := meaning.changes(self._meaning, checkpoint.kept, run_of(source)):
+            listed = "; ".join(changed[:5])
+            return f"{source} cannot be resumed, since its weights would change meaning: {listed}. {fine_tune}"
+        # Such a run may have ended for lack of room, with only its export left to do.
+        same_run = self.folder in (source, source.parent) or source.parent.name.startswith(files.ELSEWHERE_PREFIX)
+        if checkpoint.step >= self._last_step and not same_run:
+            return (
+                f"{source} is at step {checkpoint.step} and this run ends at step {self._last_step}, so there is no "
+                f"step left to make. {fine_tune}; to go on where it was, raise runner.max_train_steps"
+            )
+        return None
 
     def _find(self) -> tuple[Checkpoint | None, bool]:
         """The checkpoint to go on from, and whether it is the run's own.
@@ -106,7 +133,9 @@ class CheckpointManager:
         if self.ranks.first:
             self.store.wait()  # one write at a time bounds the memory that is lent
         own: dict[str, Any] = {"stream": self.stream.state_dict(), "batch": self._batch, **self._origin_record}
-        if (taken := contents.capture(self.engine, {**own, "metrics": dict(self.metrics)})) is None:
+        if (
+            taken := contents.capture(self.engine, {**own, "metrics": dict(self.metrics), "meaning": self._meaning})
+        ) is None:
             return None
         checkpoint, source = replace(taken[0], score=score, trusted=trusted), taken[1]
         self.store.offer(checkpoint, source, now or source is None)

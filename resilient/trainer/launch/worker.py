@@ -86,6 +86,7 @@ class Worker:
         self.trainer: Trainer | None = None
         self.tracker: Tracker | None = None
         self._restart: Event | None = None  # that started this group; on the first rank
+        self._earlier_run = False  # whether the folder's files are still those of one; on the first rank
         self._locks: list[Any] = []
         longest_s = max(self.options.slow_timeout_s, self.options.hang_timeout_s)
         self._timeout = timedelta(seconds=2 * longest_s)  # the watchdog is first
@@ -109,6 +110,8 @@ class Worker:
             self._track(self._restart)
             assert self.tracker is not None
             self.trainer = Trainer(self.job, self.size, self.watchdog, self.tracker)
+            if self._earlier_run:
+                self._take_over()
             self.watchdog.can_save = True
             return self._end(ranks, *self.trainer.run())
         except BaseException as error:
@@ -149,11 +152,9 @@ class Worker:
         self.notes.clear_files()
         if run_folder.read_summary(folder).get("status") == "stopped":  # whoever resumes it has changed something
             (folder / run_folder.WARNINGS).unlink(missing_ok=True)
-        (folder / "summary.json").unlink(missing_ok=True)
-        if (folder / "final").exists():
-            run_folder.set_aside(folder / "final", "replaced")
-        with optional_write(folder / "config.yaml"):
-            replace_text(folder / "config.yaml", yaml.safe_dump(self.job.settings.plain(), sort_keys=False))
+        self._earlier_run = bool(files.steps_in(folder))
+        if not self._earlier_run:
+            self._take_over()
         if self._restart and self._restart.action == "stop":
             self.watchdog.note("ended", code=STOPPED)
             self._track(self._restart)
@@ -161,6 +162,15 @@ class Worker:
             return STOPPED
         run_folder.reserve_room(folder)
         return None
+
+    def _take_over(self) -> None:
+        """Replace what the folder says about its run. An earlier run's files stay until its resume is accepted."""
+        folder, self._earlier_run = self.job.folder, False
+        (folder / "summary.json").unlink(missing_ok=True)
+        if (folder / "final").exists():
+            run_folder.set_aside(folder / "final", "replaced")
+        with optional_write(folder / "config.yaml"):
+            replace_text(folder / "config.yaml", yaml.safe_dump(self.job.settings.plain(), sort_keys=False))
 
     def _connect(self, store: dist.Store) -> Ranks:
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -204,6 +214,8 @@ class Worker:
     def _conclude(self, status: str, reason: str | None, tracker_wait_s: float, quiet: bool = False) -> None:
         """Write the summary and the report, and say where things are."""
         folder, trainer = self.job.folder, self.trainer
+        if self._earlier_run:
+            self._take_over()
         newest = max(files.steps_in(folder), default=None)
         attempts = trainer.attempt if trainer else RowLog(folder / "metrics.jsonl").last.get("attempt", 0)
         step = trainer.step if trainer else newest or 0
@@ -269,6 +281,9 @@ class Worker:
             return
         if code == BAD_INPUT:
             log.error("error: %s", error)
+            if not self.trainer and files.steps_in(self.job.folder):
+                run_folder.release_room(self.job.folder)
+                return  # the resume was refused, and the run stays as it was
         else:
             log.error("\nrank %d raised an error that no retry would cure:", self.rank, exc_info=error)
         with suppress(Exception):

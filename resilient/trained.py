@@ -1,0 +1,69 @@
+"""Opens a run folder in order to use its model: `resilient.load`, and what `predict` shares with it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from resilient import own_code
+from resilient.errors import InputError
+from resilient.factory import locate
+from resilient.run_folder import read_json, run_of
+
+if TYPE_CHECKING:
+    import torch
+
+WEIGHTS = ("best", "ema", "model")
+
+
+class TrainedRun:
+    """Owns the recipe.json of a run, which is named by its folder, its final/ or one of its checkpoints."""
+
+    def __init__(self, path: Path) -> None:
+        self.source = path.parent if path.name == "final" else path
+        self.run = run_of(self.source)
+        if path.is_file() or not (record := read_json(self.run / "recipe.json")):
+            raise InputError(f"{path} is not a run folder: it has no recipe.json")
+        self.record, self.metadata = record, record.get("metadata", {})
+
+    def function(self, name: str, trust: bool) -> Callable[..., Any]:
+        """The recipe's `predict` or `load`."""
+        target = self.record.get(name)
+        if name not in self.record and self.record.get("predict"):  # earlier versions recorded `predict` alone
+            module = self.function("predict", trust).__module__
+            target = callable(getattr(sys.modules[module], name, None)) and f"{module}.{name}"
+        if not target:
+            raise InputError(
+                f"the recipe of {self.run} has no {name} function; its weights are in {self.run / 'final'}"
+            )
+        if not trust:
+            vouching = [] if name in self.record else [str(self.record["predict"])]
+            own_code.check([str(target)], self.run / "recipe.json", [self.run], vouching)
+        return locate(target, name)
+
+    def weights(self, which: str | None) -> dict[str, torch.Tensor]:
+        from resilient.trainer.checkpoints.weights import read_weights  # torch, only once the folder has been checked
+
+        return read_weights(self.source, which)
+
+
+def load(run_dir: str | os.PathLike[str], *, weights: str | None = None, trust: bool = False) -> Any:
+    """The trained model of a run, ready to predict in memory: whatever its recipe's `load` returns.
+
+    Args:
+        run_dir: A run folder, or one of its checkpoints.
+        weights: "best", "ema" or "model". By default, the EMA that validated best.
+        trust: Call the function that the folder names even if it is neither a shipped recipe nor your own code.
+    """
+    if weights not in (None, *WEIGHTS):
+        raise InputError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r}")
+    run, import_path = TrainedRun(Path(run_dir).expanduser()), list(sys.path)
+    try:
+        return run.function("load", trust)(run.weights(weights), run.metadata)
+    except InputError as error:
+        raise InputError(str(error).replace("--trust", "trust=True")) from error.__cause__
+    finally:
+        sys.path[:] = import_path  # the check took the folder's surroundings off it, and this process is the caller's

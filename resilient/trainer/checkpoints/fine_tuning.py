@@ -1,0 +1,113 @@
+"""`init_from`: a new run that starts from other weights."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from resilient.errors import InputError
+from resilient.recipe import Recipe
+from resilient.run_folder import read_json, run_of
+from resilient.trainer.checkpoints import files
+from resilient.trainer.checkpoints.weights import Tensors, read_file, read_weights
+from resilient.trainer.settings import Settings
+
+log = logging.getLogger("resilient")
+WRAPPERS = ("module", "_orig_mod")  # what DDP and torch.compile put before a key
+SHOWN = 8  # keys of each kind on the console; the log has all
+
+
+@dataclass(frozen=True)
+class Start:
+    """How a run began. recipe.json keeps it, so that a run that goes on has no need of the source."""
+
+    init_from: str | None = None
+    previous: dict[str, Any] | None = None  # the source's metadata
+    is_new: bool = False  # no checkpoint holds the weights yet, so they are still to be taken from the source
+
+    def recipe(self, build: Callable[..., Recipe]) -> Recipe:
+        recipe = build() if self.previous is None else build(self.previous)
+        if self.is_new:
+            take_weights(recipe, str(self.init_from))
+        return recipe
+
+    def record(self) -> dict[str, Any]:
+        return {"init_from": self.init_from, "previous": self.previous}
+
+
+def find_start(settings: Settings, folder: Path) -> Start:
+    typed, continued = settings.init_from, folder if files.steps_in(folder) else None
+    if continued is None and settings.resume_from_checkpoint not in (None, "latest"):
+        continued = run_of(Path(str(settings.resume_from_checkpoint)).expanduser())
+    if continued is None:
+        if typed is None:
+            return Start()
+        if not (source := Path(typed).expanduser()).exists():
+            raise InputError(f"init_from={typed} does not exist")
+        return Start(typed, read_json(run_of(source) / "recipe.json").get("metadata"), is_new=True)
+    record = read_json(continued / "recipe.json")
+    if typed is not None and record.get("init_from") is None:
+        raise InputError(
+            f"init_from starts a new run, but this command resumes {continued}, which began without it; "
+            "use a new run_dir, and no resume_from_checkpoint"
+        )
+    return Start(record.get("init_from"), record.get("previous"))
+
+
+def take_weights(recipe: Recipe, typed: str) -> None:
+    """Load into the recipe's model what fits, and list the rest."""
+    weights: Mapping[str, Any] = _unwrapped(_read(Path(typed).expanduser()), recipe.model)
+    if recipe.adapt:
+        weights = recipe.adapt(dict(weights))
+    own = {key: t for key, t in recipe.model.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+    fitting = {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
+    loaded = {id(own[key]) for key in fitting}  # a file holds tied weights once
+    misfits = {
+        "missing from the source": [key for key in own if key not in weights and id(own[key]) not in loaded],
+        "unexpected, since the model has no such key": [key for key in weights if key not in own],
+        "of the wrong shape": [
+            f"{key} ({list(weights[key].shape)} there, {list(own[key].shape)} here)"
+            for key in own
+            if key in weights and key not in fitting
+        ],
+    }
+    lines = [f"{len(keys)} {kind}: {_listed(keys)}" for kind, keys in misfits.items() if keys]
+    if not any(isinstance(own[key], nn.Parameter) for key in fitting):
+        raise InputError(f"no weight of init_from={typed} fits the model; {'; '.join(lines)}")
+    for key, tensor in fitting.items():
+        if isinstance(own[key], nn.Parameter) and tensor.isnan().any():
+            raise InputError(f"init_from={typed} is broken: {key} holds NaN")
+    recipe.model.load_state_dict(fitting, strict=False)
+    log.info("Took %d of the model's %d tensors from %s.", len(loaded), len(set(map(id, own.values()))), typed)
+    if lines:
+        log.warning("Not loaded:\n  %s", "\n  ".join(lines))
+        log.debug("All that was not loaded: %s", misfits)
+
+
+def _read(source: Path) -> Tensors:
+    if source.is_file():
+        return read_file(source)
+    if source.name == "final":
+        return read_weights(source.parent)
+    if (source / "model.safetensors").exists() and not (source / "manifest.json").exists():
+        return read_file(source / "model.safetensors")
+    return read_weights(source)
+
+
+def _unwrapped(weights: Tensors, model: nn.Module) -> Tensors:
+    def bare(key: str) -> str:
+        return ".".join(part for part in key.split(".") if part not in WRAPPERS)
+
+    keys = model.state_dict().keys()
+    own = {bare(key): key for key in keys}
+    return {key if key in keys else own.get(bare(key), key): tensor for key, tensor in weights.items()}
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:SHOWN]) + (f" and {len(keys) - SHOWN} more" if len(keys) > SHOWN else "")
