@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,34 @@ from tqdm import tqdm
 
 from resilient import InputError
 
-from ..audio.clip import AUDIO_SUFFIXES, Clip, Entry, Refused
+from ..audio.clip import ANY_AUDIO_SUFFIXES, Clip, Entry, Refused
 from ..audio.corpus import files_under, is_manifest, read_corpus
-from ..audio.decode import BadAudio, NoSpeech, load
+from ..audio.decode import BadAudio, open_clip
 from ..audio.device import default_device
 from ..audio.manifest import read_manifest
-from ..audio.options import Checked
+from ..audio.options import CorpusOptions, at_least_zero
 from ..audio.text import Vocabulary
 from .ctc import greedy_decode
 from .model import Recogniser
 from .options import Options
-
-# Formats that cannot be decoded count too, so that a folder's files are never passed over in silence.
-_AUDIO_FILES = (*AUDIO_SUFFIXES, ".m4a", ".aac", ".wma", ".webm")
+from .transcriber import Transcriber, Transcript
 
 
 @dataclass(frozen=True)
-class PredictOptions(Checked):
+class PredictOptions(CorpusOptions):
     prefix = ""
-    max_seconds: float = 600.0
+    max_seconds: float = at_least_zero(0.0)  # 0: no limit
+    chunk_seconds: float = at_least_zero(0.0)  # 0: as long as the longest training clip
+    word_times: bool = False
+
+
+def load(weights: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> Transcriber:
+    """What `resilient.load` returns."""
+    vocabulary = Vocabulary(metadata["characters"])
+    with torch.random.fork_rng(devices=[]):
+        model = Recogniser(len(vocabulary), Options.parse(metadata["options"]))
+    model.load_state_dict(weights)
+    return Transcriber(model.to(default_device()).eval(), vocabulary, **metadata.get("clip_lengths", {}))
 
 
 def predict(weights: Mapping[str, Tensor], metadata: Mapping[str, Any], source: Path, out: Path, **given: Any) -> None:
@@ -40,26 +50,26 @@ def predict(weights: Mapping[str, Tensor], metadata: Mapping[str, Any], source: 
 
     An input that cannot be read keeps its row, with an `error`. InputError is raised once all rows are written.
     """
-    limit, options = PredictOptions.parse(given).max_seconds, Options.parse(metadata["options"])
-    source, out, mel, vocabulary = Path(source), Path(out), options.mel(), Vocabulary(metadata["characters"])
+    options, source, out = PredictOptions.parse(given), Path(source), Path(out)
     if out.resolve() == source.resolve():
         raise InputError(f"--out {out} would overwrite the input")
     inputs = list(_inputs(source))
     if not inputs:
         raise InputError(f"{source} holds no audio to transcribe")
-    model = Recogniser(len(vocabulary), options)
-    model.load_state_dict(weights)
-    model.to(default_device()).eval()
+    transcriber = load(weights, metadata)
 
-    def hear(entry: Entry) -> dict[str, str]:
+    def fields(transcript: Transcript) -> dict[str, Any]:
+        words = {"pred_words": [asdict(word) for word in transcript.words]} if options.word_times else {}
+        return {"pred_text": transcript.text, **words}
+
+    def hear(entry: Entry) -> dict[str, Any]:
         if isinstance(entry, Refused):
-            return {"pred_text": "", "error": entry.reason}
+            return fields(Transcript()) | {"error": entry.reason}
         try:
-            return {"pred_text": transcribe(model, vocabulary, mel(load(entry, mel.sample_rate, limit)))}
-        except NoSpeech:
-            return {"pred_text": ""}
+            with open_clip(entry, options.max_seconds or math.inf) as recording:
+                return fields(transcriber.transcribe_recording(recording, options.chunk_seconds or None, entry.start))
         except BadAudio as error:
-            return {"pred_text": "", "error": str(error)}
+            return fields(Transcript()) | {"error": str(error)}
 
     failures = []
     try:
@@ -93,8 +103,8 @@ def _inputs(source: Path) -> Iterator[tuple[Entry, dict[str, Any]]]:
     if not source.exists():
         raise InputError(f"{source} does not exist")
     if source.is_dir() and not (source / "wav.scp").exists():
-        entries = [Clip(str(path)) for path in files_under(source) if path.suffix.lower() in _AUDIO_FILES]
-    elif source.suffix.lower() in _AUDIO_FILES:
+        entries = [Clip(str(path)) for path in files_under(source) if path.suffix.lower() in ANY_AUDIO_SUFFIXES]
+    elif source.suffix.lower() in ANY_AUDIO_SUFFIXES:
         entries = [Clip(str(source))]
     elif source.is_file() and is_manifest(source):
         yield from read_manifest(source)

@@ -19,7 +19,7 @@ from .augment import stretch
 from .ctc import ctc_loss, greedy_decode, steps_needed
 from .model import Recogniser
 from .options import Options
-from .predict import predict, transcribe
+from .predict import load, predict, transcribe
 
 _EXAMPLES = 8
 
@@ -52,12 +52,20 @@ def build(
         lengths=splits.train.lengths,
         preview=partial(_preview, splits),
         predict=predict,
-        metadata=splits.metadata(settings),
+        load=load,
+        metadata=splits.metadata(settings) | {"clip_lengths": _clip_lengths(splits, settings, previous)},
         left_out=splits.left_out,
         overview=splits.overview,
         meaning=splits.meaning(settings),
         adapt=partial(add_letter_rows, model, ("head.weight", "head.bias"), previous),
     )
+
+
+def _clip_lengths(splits: Splits, options: Options, previous: Mapping[str, Any] | None) -> dict[str, float]:
+    """A long recording is cut into pieces like those that the model has learnt from."""
+    seconds = sorted(frames * options.hop_length / options.sample_rate for frames in splits.train.lengths)
+    longest_before = (previous or {}).get("clip_lengths", {}).get("longest_seconds", 0)
+    return {"typical_seconds": seconds[len(seconds) // 2], "longest_seconds": max(seconds[-1], longest_before)}
 
 
 def _too_long(subsampling: int, text: str, frames: int) -> str | None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph")
+# Formats that cannot be decoded count too, so that their files are reported and never passed over.
+ANY_AUDIO_SUFFIXES = (*AUDIO_SUFFIXES, ".m4a", ".mp4", ".aac", ".wma", ".webm", ".amr")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +61,8 @@ class AudioFinder:
         # os.path is several times quicker than pathlib, and this runs for every line of a corpus.
         written = os.path.expanduser(written.strip())  # noqa: PTH111
         names = list(dict.fromkeys([written, written.replace("\\", "/")]))
-        if not written.lower().endswith(AUDIO_SUFFIXES):
-            names = [names[-1] + suffix for suffix in (*AUDIO_SUFFIXES, ".WAV")] + names
+        if not written.lower().endswith(ANY_AUDIO_SUFFIXES):
+            names = [names[-1] + suffix for suffix in (*ANY_AUDIO_SUFFIXES, ".WAV")] + names
         for folder in self._folders:
             for name in names:
                 if os.path.isfile(path := os.path.join(folder, name)):  # noqa: PTH113, PTH118

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +15,16 @@ import soxr
 from .clip import Clip
 
 MIN_SECONDS = 0.05
-_SILENCE = 1e-4  # Peak to peak: three steps of 16-bit audio.
+SILENCE = 1e-4  # Peak to peak: three steps of 16-bit audio.
 _MAX_OVERSHOOT_SECONDS = 0.5  # As in Kaldi.
 _UNKNOWN_SIZE = 0x7FFF0000  # A WAV written to a pipe claims about 2 or 4 GiB.
+_OTHER_FORMATS = {
+    "M4A or MP4": rb"....ftyp",
+    "AAC": rb"\xff[\xf0\xf1\xf8\xf9]|ADIF",
+    "WebM or Matroska": rb"\x1a\x45\xdf\xa3",
+    "WMA": rb"\x30\x26\xb2\x75",
+    "AMR": rb"#!AMR",
+}
 
 
 class BadAudio(ValueError):
@@ -25,61 +35,114 @@ class NoSpeech(BadAudio):
     """The file is sound, but is silent or too short to hold speech."""
 
 
+@dataclass(frozen=True)
+class Recording:
+    """Audio that is read in parts. `read(first, last)` gives float32 of shape (samples, channels)."""
+
+    read: Callable[[int, int], np.ndarray]
+    samples: int
+    rate: int
+
+
 def decode(clip: Clip, max_seconds: float) -> tuple[np.ndarray, int]:
     """Gives float32 samples of shape (samples,) at the file's own rate, and that rate."""
-    try:
-        if not Path(clip.path).is_file():
-            raise BadAudio("the file is missing") from FileNotFoundError(clip.path)  # the trainer may wait for it
-        if Path(clip.path).stat().st_size == 0:
-            raise BadAudio("the file is empty")
-        with soundfile.SoundFile(clip.path) as file:
-            channels, rate = _read(file, clip, max_seconds), file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise BadAudio(f"the file is damaged or is not WAV, FLAC, MP3 or Ogg ({error.error_string.strip()})") from None
-    except (OSError, TypeError, UnicodeError) as error:
-        raise BadAudio(f"the file cannot be read ({error})") from None
-    if len(channels) < MIN_SECONDS * rate:
-        raise NoSpeech(f"the audio is too short ({len(channels)} samples; the minimum is {MIN_SECONDS} s)")
-    peak = np.abs(channels).max()
-    if not np.isfinite(peak):
-        raise BadAudio("the audio holds NaN or infinite samples")
-    if peak > 2:  # Floating-point files are sometimes saved at the scale of integers.
-        channels = channels / peak
-    samples = _to_mono(channels)
-    if np.ptp(samples) < _SILENCE:
-        raise NoSpeech("the audio is silent")
-    return samples, rate
+    with open_clip(clip, max_seconds) as recording:
+        return waveform(recording.read(0, recording.samples), recording.rate), recording.rate
 
 
 def load(clip: Clip, sample_rate: int, max_seconds: float) -> np.ndarray:
     """Gives exactly `round(seconds * sample_rate)` samples."""
-    samples, rate = decode(clip, max_seconds)
-    if rate == sample_rate:
+    return resample(*decode(clip, max_seconds), sample_rate)
+
+
+def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    if rate == new_rate:
         return samples
-    length = round(len(samples) / rate * sample_rate)
-    samples = soxr.resample(samples, rate, sample_rate)[:length]
+    length = round(len(samples) / rate * new_rate)
+    samples = soxr.resample(samples, rate, new_rate)[:length]
     return np.pad(samples, (0, length - len(samples)))
 
 
-def _read(file: soundfile.SoundFile, clip: Clip, max_seconds: float) -> np.ndarray:
-    """Gives shape (samples, channels). Everything that the header can show is refused before decoding."""
-    if _header_shows_truncation(file):
-        raise BadAudio("the file is truncated")
-    rate, seconds = file.samplerate, file.frames / file.samplerate
-    end = seconds if clip.end is None else clip.end
-    if clip.start > seconds or (end > seconds + _MAX_OVERSHOOT_SECONDS and not clip.loose_end):
-        raise BadAudio(f"the segment lies past the end of the recording ({seconds:.2f} s)")
-    if end < clip.start:
-        raise BadAudio("the segment ends before it starts")
-    first, last = round(clip.start * rate), round(min(end, seconds) * rate)
-    if last - first > max_seconds * rate:
-        raise BadAudio(f"the audio lasts {(last - first) / rate:.1f} s, and max_seconds is {max_seconds:g}")
-    if first:
-        file.seek(first)
-    channels = file.read(last - first, dtype="float32", always_2d=True)
-    if last - first - len(channels) > MIN_SECONDS * rate and (file.format != "MP3" or _mp3_states_length(clip.path)):
-        raise BadAudio("the file is truncated")
-    return channels
+def waveform(channels: np.ndarray, rate: int) -> np.ndarray:
+    """Checks audio of shape (samples, channels), and mixes it to shape (samples,)."""
+    peak = finite_peak(channels)
+    if len(channels) < MIN_SECONDS * rate:
+        raise NoSpeech(f"the audio is too short ({len(channels)} samples; the minimum is {MIN_SECONDS} s)")
+    if peak > 2:  # Floating-point files are sometimes saved at the scale of integers.
+        channels = channels / peak
+    samples = _to_mono(channels)
+    if np.ptp(samples) < SILENCE:
+        raise NoSpeech("the audio is silent")
+    return samples
+
+
+def finite_peak(channels: np.ndarray) -> float:
+    if not np.isfinite(peak := np.abs(channels).max(initial=0)):
+        raise BadAudio("the audio holds NaN or infinite samples")
+    return peak
+
+
+@contextmanager
+def open_clip(clip: Clip, max_seconds: float) -> Iterator[Recording]:
+    """Everything that the header can show is refused before decoding."""
+    with _as_bad_audio(clip.path):
+        if not Path(clip.path).is_file():
+            raise BadAudio("the file is missing") from FileNotFoundError(clip.path)  # the trainer may wait for it
+        if Path(clip.path).stat().st_size == 0:
+            raise BadAudio("the file is empty")
+        file = soundfile.SoundFile(clip.path)
+    with file:
+        if _header_shows_truncation(file):
+            raise BadAudio("the file is truncated")
+        rate, seconds = file.samplerate, file.frames / file.samplerate
+        end = seconds if clip.end is None else clip.end
+        if clip.start > seconds or (end > seconds + _MAX_OVERSHOOT_SECONDS and not clip.loose_end):
+            raise BadAudio(f"the segment lies past the end of the recording ({seconds:.2f} s)")
+        if end < clip.start:
+            raise BadAudio("the segment ends before it starts")
+        if (clip.channel or 0) >= file.channels:
+            raise BadAudio(f"the file has no channel {clip.channel}, counting from 0")
+        first, last = round(clip.start * rate), round(min(end, seconds) * rate)
+        if last - first > max_seconds * rate:
+            raise BadAudio(f"the audio lasts {(last - first) / rate:.1f} s, and max_seconds is {max_seconds:g}")
+        yield Recording(lambda start, stop: _read(file, clip, first + start, first + stop), last - first, rate)
+
+
+def _read(file: soundfile.SoundFile, clip: Clip, first: int, last: int) -> np.ndarray:
+    with _as_bad_audio(clip.path):
+        if first != file.tell():
+            file.seek(first)
+        channels = file.read(last - first, dtype="float32", always_2d=True)
+        missing = last - first - len(channels)
+        if missing > MIN_SECONDS * file.samplerate and (file.format != "MP3" or _mp3_states_length(clip.path)):
+            raise BadAudio("the file is truncated")
+    return channels if clip.channel is None else channels[:, [clip.channel]]
+
+
+@contextmanager
+def _as_bad_audio(path: str) -> Iterator[None]:
+    try:
+        yield
+    except soundfile.LibsndfileError as error:
+        damaged = f"the file is damaged or is not WAV, FLAC, MP3 or Ogg ({error.error_string.strip()})"
+        raise BadAudio(_other_format(path) or damaged) from None
+    except (OSError, TypeError, UnicodeError) as error:
+        raise BadAudio(f"the file cannot be read ({error})") from None
+
+
+def _other_format(path: str) -> str | None:
+    """Goes by the file's first bytes, since such files are often merely renamed to .wav or .mp3."""
+    with suppress(OSError), Path(path).open("rb") as file:
+        head = file.read(32)
+        if head.startswith(b"version https://git-lfs"):
+            return "the file is a Git LFS pointer. Fetch the audio with: git lfs pull"
+        for name, signature in _OTHER_FORMATS.items():
+            if re.match(signature, head, re.DOTALL):
+                return (
+                    f"the file is {name}, which is not supported. Convert it to WAV or FLAC, "
+                    "such as with: ffmpeg -i FILE NEW.flac"
+                )
+    return None
 
 
 def _header_shows_truncation(file: soundfile.SoundFile) -> bool:

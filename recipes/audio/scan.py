@@ -23,7 +23,7 @@ def fingerprint(clip: Clip) -> str:
         version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except (OSError, ValueError):
         version = None
-    return cache.cache_key(clip.path, clip.start, clip.end, clip.loose_end, version)
+    return cache.cache_key(clip.path, clip.start, clip.end, clip.loose_end, clip.channel, version)
 
 
 def scan(clips: Sequence[Clip], corpus: str, max_seconds: float) -> list[float | str]:

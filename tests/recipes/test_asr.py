@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from resilient import InputError
@@ -15,6 +17,7 @@ from resilient.recipes.asr.augment import change_voice, spec_augment, stretch
 from resilient.recipes.asr.ctc import ctc_loss, greedy_decode
 from resilient.recipes.asr.model import Recogniser, SummaryMixing
 from resilient.recipes.asr.options import Options
+from resilient.recipes.asr.transcriber import Transcriber, Transcript
 from resilient.recipes.audio.text import Vocabulary
 
 TINY = {"sample_rate": 8000, "n_fft": 320, "hop_length": 160, "n_mels": 22, "width": 32, "gating_width": 16}
@@ -216,3 +219,69 @@ def test_on_mps_the_ctc_loss_is_computed_on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "ctc_loss", kernel)
     losses = ctc_loss(*(tensor.as_subclass(OnMps) for tensor in inputs))
     assert losses.tolist() == expected.tolist() and losses.requires_grad
+
+
+def tones(text, rate=8000):
+    return 0.3 * np.sin(np.cumsum(2 * np.pi * np.repeat([HERTZ[sound] for sound in text], rate // 5) / rate))
+
+
+@pytest.fixture(scope="module")
+def loaded(trained):
+    return trained.load(trained.model.state_dict(), json.loads(json.dumps(trained.metadata)))
+
+
+def test_a_loaded_model_takes_paths_arrays_tensors_and_lists(loaded, manifest):
+    samples = tones("aБ", 16000)
+    stereo, whole_numbers = np.stack([samples, samples]), (samples * 32767).astype(np.int16)
+    forms = [samples, torch.tensor(samples), stereo, stereo.T, whole_numbers, samples.tolist(), (tones("aБ"), 8000)]
+    assert [heard.text for heard in loaded.transcribe([*forms, manifest.parent / "0.wav"], 16000)] == ["aБ"] * 8
+    assert loaded.transcribe(np.zeros(80000), 8000) == loaded.transcribe(np.zeros(0), 8000) == Transcript()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([tones("a")], "sample_rate"),
+        ([np.zeros((20, 8000)), 8000], "as a list"),
+        ([np.full(80000, np.nan), 8000], "NaN"),
+        (["nowhere.wav"], "nowhere.wav: the file is missing"),
+        ([None], "must be a path"),
+    ],
+)
+def test_a_loaded_model_says_what_is_wrong_with_its_input(loaded, arguments, message):
+    with pytest.raises(InputError, match=message):
+        loaded.transcribe(*arguments)
+
+
+def test_a_long_recording_is_heard_in_short_pieces_with_word_times(trained, loaded, tmp_path):
+    texts = ["aБ", "真a", "a真Б"] * 6
+    samples = np.concatenate([np.pad(tones(text), (8000, 8000 - 1600 * len(text))) for text in texts])
+    heard, frames = loaded.transcribe(samples, 8000), []
+    assert [word.text for word in heard.words] == heard.text.split() == texts
+    assert all(2 * index + 1 <= w.start < w.end <= 2 * index + 1.6 for index, w in enumerate(heard.words))
+    soundfile.write(tmp_path / "long.flac", samples, 8000)
+    with loaded.model.register_forward_pre_hook(lambda _, inputs: frames.append(inputs[0].shape[1])):
+        assert loaded.transcribe(tmp_path / "long.flac").text == heard.text
+    assert max(frames) <= 31
+    source = write_manifest(tmp_path / "in.jsonl", [{"audio_filepath": "long.flac", "offset": 30}])
+    trained.predict(trained.model.state_dict(), trained.metadata, source, tmp_path / "out.jsonl", word_times=True)
+    assert rows_of(tmp_path / "out.jsonl")[0]["pred_words"] == [asdict(word) for word in heard.words[-3:]]
+
+
+class PitchDetector(Recogniser):
+    """Spells the tone at each step, so that every mistake comes from cutting and joining."""
+
+    def forward(self, mel, lengths):
+        bands = torch.stack([self.options.mel()(tones(sound).astype(np.float32))[5].argmax() for sound in "aБ真"])
+        nearest = (mel[0, :: self.options.subsampling].argmax(1)[:, None] - bands).abs().argmin(1)
+        return torch.nn.functional.one_hot(nearest + 1)[None].float(), None
+
+
+@given(st.lists(st.sampled_from(["a", "Б", "aБ", "Бa"]), min_size=1, max_size=25), st.floats(2, 4), st.booleans())
+@settings(max_examples=15)
+def test_chunks_without_pauses_are_joined_with_nothing_lost_or_doubled(words, chunk_seconds, spaced):
+    characters, sounds = "aБ " if spaced else "aБ真", "真".join(words)
+    transcriber = Transcriber(PitchDetector(4, Options(**TINY, subsampling=2)), Vocabulary(characters))
+    heard = transcriber.transcribe(tones(sounds), 8000, chunk_seconds=chunk_seconds)
+    assert heard.text == sounds.replace("真", characters[2])
+    assert heard.words[-1].end == pytest.approx(len(sounds) / 5, abs=0.05)
