@@ -1,0 +1,310 @@
+"""Drives the guard's engine from inside a host's loop. No other file of this package knows the engine."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from resilient.errors import InputError, TrainingStopped
+from resilient.guard.batches import Batch, LossFunction, MicroBatch
+from resilient.guard.build import build_engine
+from resilient.guard.compatibility import unwrap_model, unwrap_optimizer
+from resilient.guard.events import Failure
+from resilient.guard.guard import FORMAT
+from resilient.guard.report import Report
+from resilient.guard.state.registry import is_guards_own
+from resilient.guard.trials import Outcome, Trial
+from resilient.integrations.hooks import replaced
+from resilient.integrations.options import Options
+from resilient.integrations.record import Record
+from resilient.integrations.tallies import Place, Tallies, Values
+
+SCHEDULED = ("lr", "momentum", "betas", "weight_decay")  # of a parameter group
+
+
+class RolledBack(BaseException):
+    """Leaves the host's loop, which is then entered again at the earlier step. No `except Exception` may catch it."""
+
+
+class Host(Protocol):
+    def tallies(self) -> Iterable[Place]:
+        """Where its training step may count things."""
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that brings its loop back to where it is now, at the start of a window."""
+
+    def before_redo(self, kept: list[tuple[Any, bool]], correction: float) -> None:
+        """Each micro-batch's remaining samples, and whether any remain. The guard will multiply the gradient by
+        `correction`, for the micro-batches that are left out whole. Collective."""
+
+    def update(self) -> None:
+        """Clip and step, with its own hooks. The gradients have passed the vote."""
+
+
+class Driver:
+    """Owns the engine, and the host's bookmark for each snapshot.
+
+    The host steps its own schedulers, and counts a skipped update as a step, as it does after an overflow in fp16.
+    The engine's step follows the host's.
+    """
+
+    def __init__(
+        self, host: Host, accelerator: Any, model: nn.Module, optimizer: Any, precision: str | None, options: Options,
+        record: Record, step: int, saved: Mapping[str, Any] | None,
+    ) -> None:  # fmt: skip
+        self._host, self.record, self.optimizer = host, record, unwrap_optimizer(optimizer)
+        self._ddp, self._scaler = unwrap_model(model)[1], accelerator.scaler
+        self._engine = engine = build_engine(
+            accelerator, model, optimizer, None, options.precision or precision, options.clip or "none",
+            options.ema_decay, options.loss_scale, options.recovery, record.folder,
+        )  # fmt: skip
+        self.ranks, self._state = engine.ranks, engine.state
+        self.trial: Trial | None = None  # the one that is running
+        self.redone = False  # the present window, or else the last
+        self.loss_scale, self.plain = 1.0, True  # of the backward to come; plain if nothing else weighs it
+        self._window: list[MicroBatch] = []
+        self._tallies = Tallies()
+        self._before: Values | None = None  # the steps that have not been noted in the tallies yet
+        self._bookmarks: dict[int, Callable[[], None]] = {}
+        self._bookmark_due = self._in_step = self._in_loss = self._stopped = False
+        self._verified: bool | None = False  # since the last update: None if not, else whether finally
+        self._windows = self._skipped = self._skipped_in_a_row = 0
+        self._load(step, saved)
+        self._follow_the_engine()
+
+    def _load(self, step: int, saved: Mapping[str, Any] | None) -> None:
+        if saved:
+            if saved["format"] > FORMAT:
+                raise InputError(f"this guard state has format {saved['format']}; upgrade resilient to read it")
+            self._state.load(is_guards_own, saved)
+            if saved.get("stopped"):
+                self._engine.refill_budgets()
+        self._state.step = step
+        self._engine.state_loaded(self.ranks.share(self.record.last_attempt))
+
+    def _follow_the_engine(self) -> None:
+        strategy, history = self._engine.strategy, self._engine.history
+        self._begin, self._backward, self._trials = strategy.begin, strategy.backward, strategy.trials
+        self._snapshot = history.snapshot
+        vars(strategy).update(begin=self._on_begin, backward=self._on_backward, trials=self._on_trials)
+        vars(history).update(snapshot=self._on_snapshot)
+
+    # What the engine does
+
+    def _on_begin(self, precision: str, loss_scale: float, *more: Any) -> None:
+        self.loss_scale = loss_scale
+        if self._window:
+            self._undo_tallies()
+            self.redone = True
+            shares = sum(self.ranks.gather(sum(own.share for own in self._window)))
+            kept = [(own.select(own.kept if own.share else None), bool(own.share)) for own in self._window]
+            self._host.before_redo(kept, self.ranks.size * len(kept) / (shares or 1))
+        elif self._bookmark_due:
+            self._bookmarks[self._state.step], self._bookmark_due = self._host.bookmark(), False
+        self._begin(precision, loss_scale, *more)
+
+    def _on_backward(self, micro_batch: MicroBatch, *more: Any, **options: Any) -> None:
+        if not self.redone:
+            self._window.append(micro_batch)
+        self.plain = micro_batch.plan.splits == 1 and not micro_batch.dropped
+        self._before = self._before or Values(self._host.tallies())
+        self._in_loss = True
+        try:
+            self._backward(micro_batch, *more, **options)
+        finally:
+            self._in_loss = False
+
+    def _undo_tallies(self) -> None:
+        self._note_tallies()
+        self._tallies.undo()
+
+    def _note_tallies(self) -> None:
+        if self._before:
+            self._tallies.note(self._before)
+        self._before = None
+
+    @contextmanager
+    def _on_trials(self, *arguments: Any) -> Iterator[Callable[[Trial], Outcome]]:
+        def run_trial(trial: Trial) -> Outcome:
+            with replaced(self, trial=trial, loss_scale=trial.loss_scale or 1.0):
+                return run(trial)
+
+        before = Values(self._host.tallies())
+        idle = Trial(None, "")  # type: ignore[arg-type]  # for what the strategy runs on an idle rank
+        try:
+            with replaced(self, trial=idle, plain=False, _in_loss=True), self._trials(*arguments) as run:
+                yield run_trial
+        finally:
+            before.put_back()
+
+    def _on_snapshot(self, *arguments: Any, **options: Any) -> Any:
+        """The host has yet to finish this step, so its bookmark is made when the next window opens."""
+        taken, self._bookmark_due = self._snapshot(*arguments, **options), True
+        held = self.ranks.share([snapshot.step for snapshot in self._engine.history.snapshots.held])
+        self._bookmarks = {step: back for step, back in self._bookmarks.items() if step in held}
+        return taken
+
+    def _on_update(self) -> None:
+        if self._in_loss:
+            raise InputError("the training step calls optimizer.step() itself, which cannot be protected")
+        if self.redone:
+            self._settle_tallies()
+        with replaced(self.optimizer, step=self._optimizer_step):
+            self._host.update()
+
+    def _settle_tallies(self) -> None:
+        self._tallies.settle()
+        self._tallies, self._before = Tallies(), None
+
+    # What the host asks for
+
+    def step(self, loss: LossFunction, data: Any, last: bool, accumulation: int = 1) -> Report:
+        """Raises RolledBack or TrainingStopped, and then the host calls `go_back`."""
+        if not self._window:
+            self.redone, self._tallies, self._before = False, Tallies(), None
+        self._optimizer_step = self.optimizer.step
+        with self._events_followed(), replaced(self, _in_step=True), replaced(self.optimizer, step=self._on_update):
+            report = self._engine.step(loss, Batch(data), last, accumulation)
+            if not last:
+                self._note_tallies()  # before the host's hooks change anything
+                return report
+            self._window, self._windows = [], self._windows + 1
+            self.record.add_events(report.events)
+            if report.applied:
+                self._verified, self._skipped_in_a_row = None, 0
+            else:
+                self._undo_tallies()
+                self._settle_tallies()
+                if self._engine.rewound_to is None:
+                    self._state.step += 1
+                    self._skipped, self._skipped_in_a_row = self._skipped + 1, self._skipped_in_a_row + 1
+            self.record.add_row(report, self._state.step)
+        return report
+
+    @contextmanager
+    def _events_followed(self) -> Iterator[None]:
+        try:
+            yield
+        except TrainingStopped:
+            self._stopped = True
+            raise
+        finally:
+            self.record.add_events(self._engine.events.take())
+        if self._engine.rewound_to is not None:
+            raise RolledBack
+
+    def verify(self, final: bool) -> None:
+        """Before the weights are evaluated, saved or handed over. It raises as `step` does. Collective."""
+        if self._stopped or self._in_step:
+            return
+        with self._events_followed():
+            if final:
+                self._stop_if_hardly_trained()
+            if self._verified is None or (final and not self._verified):
+                with self._window_set_aside():
+                    sound = self._engine.verify(final)
+                if sound and not (final or self._window or self._bookmark_due):
+                    self._engine._snapshot_if_due()  # so that a rollback need not abandon what is saved now
+                self._verified = final
+
+    def _stop_if_hardly_trained(self) -> None:
+        """Skipped updates count as steps, so the host may reach its end before the guard's patience does."""
+        event, mostly = self.record.last_event, 2 * self._skipped > self._windows
+        if event and (mostly or self._skipped_in_a_row >= self._engine.options.max_skips):
+            text = (
+                f"{self._skipped} of {self._windows} updates were skipped, the last {self._skipped_in_a_row} in a row"
+            )
+            failure = Failure(event.cause, text, event.ranks, event.module)
+            self._engine.stop(failure, "the run would end without them", f"The last event was at {event.message}")
+
+    @contextmanager
+    def _window_set_aside(self) -> Iterator[None]:
+        """Lightning may validate between two micro-batches, and a probe clears the gradients."""
+        gradients = {p: p.grad.clone() for p in self.parameters if p.grad is not None} if self._window else {}
+        with replaced(self._engine, _window=[]):
+            yield
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+    def go_back(self) -> bool:
+        """Bring the host to the step that the engine has gone back to. False if it has gone nowhere."""
+        step, self._engine.rewound_to = self._engine.rewound_to, None
+        if step is None:
+            return False
+        self._window, self._engine._window, self._verified = [], [], False
+        self._state.weights.clear_gradients()
+        if step in self._bookmarks:  # else no window has opened since, so the host is there
+            self._bookmarks[step]()
+            self._bookmark_due = False
+        return True
+
+    def skip_if_spoilt(self) -> None:
+        """For hooks that may change the gradients after the vote. Several ranks could not agree on this here, so they
+        rely on the checks of the next step."""
+        norm = self._state.weights.unscaled_norm(1.0) if self.ranks.size == 1 else None
+        if norm is not None and not norm.isfinite():
+            self._state.weights.clear_gradients()
+            failure = Failure("code", "the gradient was finite after backward, and is not after the trainer's hooks")
+            self._engine.announce("skip", failure, "The update was skipped.")
+
+    @property
+    def window_is_open(self) -> bool:
+        return bool(self._window)
+
+    @property
+    def has_raised(self) -> bool:
+        """Whether a micro-batch of the open window has raised on this rank, so that the later ones were not run."""
+        return self._engine.strategy._local.error is not None  # type: ignore[attr-defined]
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._state.weights.parameters.values() if parameter.requires_grad]
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._ddp is not None
+
+    @property
+    def lr_scale(self) -> float:
+        return self._state.counters.lr_scale
+
+    @property
+    def ema_weights(self) -> Any:
+        return self._state.ema.applied
+
+    def schedule_bookmark(self, schedulers: Iterable[Any]) -> Callable[[], None]:
+        saved = [(scheduler, copy.deepcopy(scheduler.state_dict())) for scheduler in schedulers]
+        groups = [{key: group[key] for key in SCHEDULED if key in group} for group in self.optimizer.param_groups]
+        groups = copy.deepcopy(groups)  # a rate may be a tensor
+
+        def go_back() -> None:
+            for scheduler, state in saved:
+                scheduler.load_state_dict(copy.deepcopy(state))
+            for group, values in zip(self.optimizer.param_groups, copy.deepcopy(groups)):
+                group.update(values)
+
+        return go_back
+
+    def state_dict(self) -> dict[str, Any]:
+        """It also brings the host's idle scaler up to date, for a resume without the guard."""
+        scale = self._state.loss_scale
+        if self._scaler and (saved := self._scaler.state_dict()):
+            self._scaler.load_state_dict({**saved, "scale": scale.value, "_growth_tracker": scale.clean})
+        return {"format": FORMAT, "stopped": self._stopped, **self._state.save(is_guards_own)}
+
+    def close(self, error: BaseException | None) -> None:
+        if self.ranks.first:
+            self._engine.history.snapshots.clear()
+        if self._ddp is not None:
+            self._ddp._comm_hooks.clear()  # the next engine gives it a new reducer
+        self.record.close(error, self._state.step, self._state.counters.attempt, self.ranks.size)
+
+
+def finite_or(value: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Without a read from the device."""
+    return torch.where(value.isfinite(), value, other.to(value))

@@ -1,0 +1,36 @@
+"""The options of `protect`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from resilient.errors import InputError
+from resilient.guard.clipping import make_clip
+from resilient.guard.options import RecoveryOptions
+from resilient.guard.precision import LossScale, resolve
+from resilient.options import parse
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None
+    clip: str | Mapping[str, Any] | None = None  # takes the place of the host's clipping
+    ema_decay: float | None = None
+    loss_scale: Mapping[str, Any] | None = None
+    recovery: Mapping[str, Any] | None = None
+    state: Mapping[str, Any] | None = None
+    folder: str | os.PathLike[str] | None = None
+
+    def updated(self, **given: Any) -> Options:
+        """With those that are not None. A wrong one is refused here, long before the engine is built."""
+        options = replace(self, **{name: value for name, value in given.items() if value is not None})
+        resolve(options.precision or "auto", "cpu", bf16=True)
+        make_clip(options.clip)
+        parse(LossScale, options.loss_scale, "loss_scale.")
+        parse(RecoveryOptions, options.recovery, "recovery.")
+        if not 0 <= (options.ema_decay or 0) <= 1:
+            raise InputError(f"ema_decay must be between 0 and 1, or None, not {options.ema_decay}")
+        return options

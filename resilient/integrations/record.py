@@ -1,0 +1,98 @@
+"""What a protected run leaves in the host's output folder, and the guard's part of the host's checkpoints."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from resilient.errors import InputError, TrainingStopped
+from resilient.guard.events import Event
+from resilient.guard.report import Report
+from resilient.packing import Packed, from_json, pack, to_json
+from resilient.reporting.page import write_report
+from resilient.run_folder import set_aside, write_summary
+from resilient.storage import RowLog, optional_write
+
+OWN_FOLDER = "_resilient"  # uploads to the Hugging Face Hub leave out such a name, and incidents hold training data
+ABANDONED = "abandoned"
+
+
+class Record:
+    """Owns metrics.jsonl, the summary and the report, and the counts that go to the host's loggers."""
+
+    def __init__(self, output: Path | None, folder: Path | None, first: bool, resumed: bool) -> None:
+        """`output` is the host's folder, and `folder` the one that the user chose for the guard's files."""
+        self._output, self._first = output, first
+        self.folder = folder or (output and output / OWN_FOLDER)
+        self._rows: RowLog | None = None
+        self._counts: Counter[str] = Counter()
+        self._has_news = False
+        self._abandoned: list[Path] = []
+        self.last_loss: float | None = None
+        self.last_event: Event | None = None
+        if first and self.folder:
+            if not (resumed or folder):
+                shutil.rmtree(self.folder, ignore_errors=True)  # another run's, whose checkpoints are overwritten too
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / "summary.json").unlink(missing_ok=True)
+            self._rows = RowLog(self.folder / "metrics.jsonl")
+
+    @property
+    def last_attempt(self) -> int:
+        return self._rows.last.get("attempt", 0) if self._rows else 0
+
+    def add_row(self, report: Report, step: int) -> None:
+        self.last_loss = report.loss if report.applied else self.last_loss
+        if self._rows:
+            self._rows.append({"attempt": report.attempt, "step": step, "applied": report.applied, **report.metrics()})
+
+    def add_events(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._counts[event.action] += 1
+            self.last_event, self._has_news = event, True
+
+    def take_news(self) -> dict[str, float]:
+        """The counts so far, if they have changed. Only numbers, since that is all that every logger takes."""
+        if not self._has_news:
+            return {}
+        self._has_news = False
+        return {"guard/interventions": self._counts.total(), **{f"guard/{k}": n for k, n in self._counts.items()}}
+
+    def abandon(self, checkpoint: Path) -> None:
+        """It is no longer this run's history, so a resume must not find it. It stays until the run has finished."""
+        with optional_write(checkpoint):
+            before = set(checkpoint.parent.glob(f"{ABANDONED}-*"))
+            set_aside(checkpoint, ABANDONED)
+            self._abandoned += set(checkpoint.parent.glob(f"{ABANDONED}-*")) - before
+
+    def close(self, error: BaseException | None, step: int, attempts: int, world_size: int) -> None:
+        for path in self._abandoned if error is None else []:
+            with optional_write(path):
+                (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+        if not (self._first and self.folder):
+            return
+        status = "finished" if error is None else "stopped" if isinstance(error, Exception) else "interrupted"
+        reason = error and (str(error) if isinstance(error, TrainingStopped) else f"{type(error).__name__}: {error}")
+        metrics = {} if error or self.last_loss is None else {"train/loss": self.last_loss}
+        write_summary(self.folder, status, step, attempts, world_size, metrics, reason=reason)
+        page = (self._output or self.folder) / "report.html"
+        with optional_write(page):
+            page.parent.mkdir(parents=True, exist_ok=True)
+            write_report(self.folder, page, running=False)
+
+
+def as_data(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Text and tensors only, which load without pickle."""
+    packed = pack(state)
+    return {"json": json.dumps(to_json(packed.skeleton)), "tensors": packed.tensors}
+
+
+def from_data(data: Mapping[str, Any], where: object) -> dict[str, Any]:
+    try:
+        return dict(Packed(from_json(json.loads(data["json"])), data["tensors"]).unpack())
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"the guard's state in {where} is damaged; remove it to resume without it") from error

@@ -1,0 +1,191 @@
+"""Protects a transformers `Trainer`, and so TRL's. Its own loop runs; the guard takes backward and the update."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial, wraps
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resilient.errors import InputError
+from resilient.integrations.driver import Driver
+from resilient.integrations.hooks import do_nothing, moved_hook, replaced
+from resilient.integrations.record import Record
+from resilient.integrations.tallies import Place
+from resilient.integrations.transformers_rewind import Rewinder, load_guard_state
+from resilient.integrations.transformers_step import TrainingStep
+
+transformers = import_module("transformers")  # mypy would take minutes to follow an import statement
+Trainer = transformers.Trainer
+TESTED = "5.27"
+HOOKS = {
+    "_inner_training_loop": "batch_size resume_from_checkpoint trial",
+    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+    "resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
+    "get_batch_samples": "epoch_iterator num_batches device",
+    "_get_num_items_in_batch": "batch_samples device",
+    "training_step": "model inputs num_items_in_batch",
+    "_clip_grad_norm": "model",
+    "_get_grad_norm": "model grad_norm",
+    "_get_learning_rate": "",
+    "_maybe_log_save_evaluate": "",
+    "_get_output_dir": "trial",
+    "_save_checkpoint": "model trial",
+    "_save_optimizer_and_scheduler": "output_dir",
+    "_load_rng_state": "",
+}
+TRL_TALLIES = ("_metrics", "_total_train_tokens")
+
+
+def install(trainer: Any) -> None:
+    _refuse_unsupported(trainer)
+    if not hasattr(trainer, "_resilient_options"):
+        trainer._inner_training_loop = partial(_train, trainer)  # unlike a closure, it can be pickled
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    if reason := _moved(trainer) or _unsupported(trainer):
+        raise InputError(f"this {type(trainer).__name__} cannot be protected: {reason}")
+
+
+def _moved(trainer: Any) -> str | None:
+    if hook := moved_hook(Trainer, HOOKS):
+        return f"transformers {transformers.__version__} has no Trainer.{hook}; the tested versions are {TESTED}"
+    for kind in type(trainer).__mro__[: type(trainer).__mro__.index(Trainer)]:
+        for name in vars(kind).keys() & {"train", "_inner_training_loop", "_run_epoch"}:
+            code = getattr(inspect.unwrap(vars(kind)[name]), "__code__", None)
+            if code and not {name, "_inner_training_loop"} & {*code.co_names}:
+                return f"{kind.__name__}.{name} runs a loop of its own; use resilient.Guard in it"
+    return None
+
+
+def _unsupported(trainer: Any) -> str | None:
+    args, optimizer = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    if trainer.is_deepspeed_enabled or args.deepspeed:
+        return "DeepSpeed runs its own backward and update, and splits the state over the ranks"
+    if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled:
+        return "FSDP splits the state over the ranks, and the Trainer saves and loads it in its own way; use DDP"
+    if getattr(trainer.accelerator, "parallelism_config", None) or trainer.get_tp_size() > 1:
+        return "tensor, context and sequence parallelism split a forward over the ranks"
+    if args.n_gpu > 1:
+        return "it would use nn.DataParallel; launch it with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
+    if "lomo" in optimizer or "layerwise" in optimizer:
+        return f"optim={optimizer} updates the weights during backward, before the gradient can be checked"
+    if hasattr(trainer, "generation_config") and hasattr(trainer, "num_generations"):
+        return "its training step generates and buffers its own samples, so it cannot be run a second time"
+    return None
+
+
+def _train(trainer: Any, batch_size: int | None = None, **arguments: Any) -> Any:
+    _refuse_unsupported(trainer)
+    with ExitStack() as stack:
+        prepare = partial(_prepare, trainer, trainer._prepare_for_training, stack, arguments.get("trial"))
+        stack.enter_context(replaced(trainer, _prepare_for_training=prepare))
+        return type(trainer)._inner_training_loop(trainer, batch_size, **arguments)
+
+
+def _prepare(
+    trainer: Any, prepare: Any, stack: ExitStack, trial: Any, max_steps: int, train_dataloader: Any,
+    resume_from_checkpoint: str | None,
+) -> Any:  # fmt: skip
+    model, loader = prepare(max_steps, train_dataloader, resume_from_checkpoint)
+    Run(trainer, model, trial, resume_from_checkpoint).take_over(stack)
+    return model, loader
+
+
+class Run:
+    """Owns one call of `train`: the driver's `Host`, and what the Trainer's loop is told about each window."""
+
+    def __init__(self, trainer: Any, model: Any, trial: Any, checkpoint: str | None) -> None:
+        self.trainer, self.model, self.options = trainer, model, trainer._resilient_options
+        options, output = self.options, Path(trainer._get_output_dir(trial))
+        saved = load_guard_state(Path(checkpoint)) if checkpoint else None
+        folder = None if options.folder is None else Path(options.folder)
+        record = Record(output, folder, trainer.is_world_process_zero(), resumed=bool(checkpoint))
+        self.driver = Driver(
+            self, trainer.accelerator, model, trainer.optimizer, None, options, record, trainer.state.global_step, saved
+        )
+        self._step = TrainingStep(trainer, self.driver)
+        self._rewinder = Rewinder(trainer, self.driver, output, self._log_news)
+        self._optimizer_step, self._clip = self.driver.optimizer.step, trainer._clip_grad_norm
+        handler = trainer.callback_handler
+        self._before_step, self._after_step = handler.on_pre_optimizer_step, handler.on_optimizer_step
+        self._grad_norm: Any = None
+        self._loss_before: torch.Tensor | None = None  # the Trainer's running sum, when the window opened
+        if options.ema_decay is not None:
+            trainer.ema_weights = self.driver.ema_weights
+
+    def take_over(self, stack: ExitStack) -> None:
+        """The update is made inside `training_step`, so the loop's own calls for it must do nothing."""
+        trainer, driver, rate = self.trainer, self.driver, self.trainer._get_learning_rate
+        stack.push(lambda _, error, __: driver.close(error))
+        for hooks in (
+            replaced(
+                trainer,
+                training_step=self._training_step,
+                _clip_grad_norm=do_nothing,
+                _get_grad_norm=lambda *_, **__: self._grad_norm,
+                _get_learning_rate=lambda: rate() if driver.lr_scale == 1 else rate() * driver.lr_scale,
+                **self._rewinder.hooks(),
+            ),
+            replaced(trainer.callback_handler, on_pre_optimizer_step=_control, on_optimizer_step=_control),
+            replaced(trainer.accelerator, unscale_gradients=do_nothing),
+            replaced(trainer.optimizer, scaler=None),
+            replaced(driver.optimizer, step=wraps(self._optimizer_step)(lambda *_: None)),
+        ):
+            stack.enter_context(hooks)
+
+    def _training_step(self, _: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        trainer, driver = self.trainer, self.driver
+        last = trainer.accelerator.sync_gradients
+        if opens := not driver.window_is_open:
+            self._grad_norm, self._loss_before = None, None if last else trainer._tr_loss.clone()
+        call = self._step.next_call(num_items_in_batch, opens, last)
+        report = driver.step(partial(self._step.loss, call), inputs, last)
+        if last and (driver.redone or not report.applied):
+            if self._loss_before is not None:
+                trainer._tr_loss.copy_(self._loss_before)
+            call.returned = torch.full_like(trainer._tr_loss, driver.record.last_loss or 0.0)
+        if last:
+            self._grad_norm = report.grad_norm if self._grad_norm is None else self._grad_norm
+            self._log_news()
+        return torch.zeros_like(trainer._tr_loss) if call.returned is None else call.returned
+
+    def _log_news(self) -> None:
+        if news := self.driver.record.take_news():
+            with replaced(self.trainer.control, should_log=False):  # any log clears it
+                Trainer.log(self.trainer, news)  # TRL's own would end the stretch over which it averages
+
+    # The driver's Host
+
+    def tallies(self) -> Iterator[Place]:
+        own = vars(self.trainer)
+        yield Place(own)
+        yield Place(own, [name for name in TRL_TALLIES if name in own], exact=True)
+
+    def bookmark(self) -> Callable[[], None]:
+        return self._rewinder.bookmark(TRL_TALLIES)
+
+    def before_redo(self, kept: list[tuple[Any, bool]], correction: float) -> None:
+        self._step.count_items_again(kept, correction)
+
+    def update(self) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        if self.options.clip is None and (args.max_grad_norm or 0) > 0:
+            self._grad_norm = self._clip(self.model)
+        trainer.control = self._before_step(args, trainer.state, trainer.control)
+        unchanged = transformers.TrainerCallback.on_pre_optimizer_step
+        if any(type(own).on_pre_optimizer_step is not unchanged for own in trainer.callback_handler.callbacks):
+            self.driver.skip_if_spoilt()
+        self._optimizer_step()
+        trainer.control = self._after_step(args, trainer.state, trainer.control)
+
+
+def _control(args: Any, state: Any, control: Any, **_: Any) -> Any:
+    return control

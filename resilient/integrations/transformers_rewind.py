@@ -1,0 +1,177 @@
+"""Keeps a transformers Trainer's loop and checkpoints in step with the guard's rollbacks."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch.utils.data import DataLoader
+
+from resilient.errors import InputError, TrainingStopped
+from resilient.integrations.driver import Driver, RolledBack
+from resilient.integrations.hooks import do_nothing, replaced
+from resilient.integrations.record import as_data, from_data
+from resilient.integrations.tallies import Place, Values
+
+transformers = import_module("transformers")
+GUARD_STATE = "guard_state.safetensors"
+LOSS_SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+
+
+def load_guard_state(checkpoint: Path) -> dict[str, Any] | None:
+    """None for a checkpoint that was saved without the guard."""
+    if not (path := checkpoint / GUARD_STATE).exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            return from_data({**(file.metadata() or {}), "tensors": tensors}, path)
+    except SafetensorError as error:
+        raise InputError(f"the guard's state in {path} is damaged; remove it to resume without it") from error
+
+
+class Rewinder:
+    """Owns the data's position, and the list of the checkpoints that this run has saved.
+
+    After a rollback the loop is entered again as if it were resumed from that step. Only the data goes on from where
+    it was, so that the batches which led to the failure do not come again at once.
+    """
+
+    def __init__(self, trainer: Any, driver: Driver, output: Path, log_news: Callable[[], None]) -> None:
+        self._trainer, self._driver, self._output, self._log_news = trainer, driver, output, log_news
+        self._run_epoch, self._get_batch_samples = trainer._run_epoch, trainer.get_batch_samples
+        self._log_save_evaluate = trainer._maybe_log_save_evaluate
+        self._save_optimizer, self._save = trainer._save_optimizer_and_scheduler, trainer._save_checkpoint
+        self._batches: Iterator[Any] = iter(())
+        self._saved_steps: set[int] = set()
+
+    def hooks(self) -> dict[str, Any]:
+        return {
+            "_run_epoch": self._run_epoch_and_recover,
+            "get_batch_samples": self._next_window,
+            "_maybe_log_save_evaluate": self._verify_first,
+            "_save_optimizer_and_scheduler": self._save_with_guard,
+            "_save_checkpoint": self._save_checkpoint,
+        }
+
+    def _next_window(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
+        self._batches = epoch_iterator
+        return self._get_batch_samples(epoch_iterator, *arguments)
+
+    def _verify_first(self, *arguments: Any, **options: Any) -> None:
+        control = self._trainer.control
+        if control.should_evaluate or control.should_save or control.should_training_stop:
+            self._driver.verify(final=control.should_training_stop)
+            self._log_news()
+        self._log_save_evaluate(*arguments, **options)
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        self._saved_steps.add(self._trainer.state.global_step)
+        self._save(*arguments, **options)
+
+    def _save_with_guard(self, output_dir: str) -> None:
+        self._save_optimizer(output_dir)
+        data = as_data(self._driver.state_dict())
+        if self._trainer.args.should_save:
+            tensors = {name: tensor.contiguous() for name, tensor in data["tensors"].items()}
+            save_file(tensors, Path(output_dir, GUARD_STATE), {"json": data["json"]})
+
+    def bookmark(self, tallies: Iterable[str]) -> Callable[[], None]:
+        trainer, state = self._trainer, self._trainer.state
+        callbacks = trainer.callback_handler.callbacks
+        stoppers = [own for own in callbacks if isinstance(own, transformers.EarlyStoppingCallback)]
+        places = [Place(vars(trainer), [*LOSS_SUMS, *tallies], exact=True), *(Place(vars(own)) for own in stoppers)]
+        values, schedule = Values(places), self._driver.schedule_bookmark([trainer.lr_scheduler])
+        fields, rows = {**vars(state), "stateful_callbacks": None}, len(state.log_history)
+        exported = copy.deepcopy(state.stateful_callbacks)
+
+        def go_back() -> None:
+            values.put_back()
+            schedule()
+            vars(state).update(fields, stateful_callbacks=copy.deepcopy(exported))
+            del state.log_history[rows:]
+
+        return go_back
+
+    def _run_epoch_and_recover(self, **arguments: Any) -> None:
+        trainer, epoch = self._trainer, arguments["epoch"]
+        run = self._run_epoch
+        while True:
+            try:
+                run(**arguments)
+                if epoch + 1 >= trainer.state.num_train_epochs:
+                    self._driver.verify(final=True)
+                return
+            except RolledBack:
+                control, state = trainer.control, trainer.state
+                asked_to_stop = control.should_training_stop and state.global_step < state.max_steps
+                self._go_back(arguments, save=asked_to_stop and control.should_save)
+                control.should_training_stop, control.should_epoch_stop = asked_to_stop, False
+                if asked_to_stop:
+                    return
+                run = self._catch_up
+            except TrainingStopped:
+                self._go_back(arguments, save=True)
+                raise
+
+    def _go_back(self, arguments: dict[str, Any], save: bool) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        went_back = self._driver.go_back()
+        self._log_news()
+        if not went_back:
+            return
+        trainer.control.should_log = trainer.control.should_evaluate = trainer.control.should_save = False
+        best = state.best_model_checkpoint
+        if best and not self._driver.ranks.share(Path(best).is_dir()):  # rotated out for one that is now abandoned
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        abandoned = {step for step in self._saved_steps if step > state.global_step}
+        self._saved_steps -= abandoned
+        is_saved = self._driver.ranks.share(self._checkpoint(state.global_step).is_dir())
+        for step in abandoned if trainer.args.should_save else ():
+            if self._checkpoint(step).is_dir():
+                self._driver.record.abandon(self._checkpoint(step))
+        if state.global_step and (save or (abandoned and not is_saved)):
+            self._save_checkpoint(arguments["model"], arguments["trial"])
+            trainer.control = trainer.callback_handler.on_save(trainer.args, state, trainer.control)
+
+    def _checkpoint(self, step: int) -> Path:
+        return self._output / f"checkpoint-{step}"
+
+    def _catch_up(self, **arguments: Any) -> None:
+        """Run from the step that the Trainer is back at to the end of the epoch that it had reached."""
+        trainer, loader, reached = self._trainer, arguments["train_dataloader"], arguments["epoch"]
+        step, per_epoch = trainer.state.global_step, arguments["num_update_steps_per_epoch"]
+        if transformers.trainer_utils.has_length(loader):
+            first, batches = min(step // per_epoch, reached), _going_round(self._batches, loader)
+            done = step - first * per_epoch
+        else:  # its epoch ends with its data. One that has run no step would end the training.
+            first, batches, done = reached, self._batches, 1
+        position = {
+            "epoch": first, "epochs_trained": first, "train_dataloader": DataLoader([]),  # type: ignore[arg-type]
+            "steps_trained_in_current_epoch": done * trainer.args.gradient_accumulation_steps,
+            "resume_from_checkpoint": "a snapshot",
+        }  # fmt: skip
+        hooks = {
+            "get_batch_samples": lambda _, *more: self._next_window(batches, *more),
+            "get_resumed_dataloader": lambda loader, _: loader,
+            "_load_rng_state": do_nothing,
+        }
+        with replaced(trainer, **hooks), replaced(trainer.args, ignore_data_skip=False):
+            self._run_epoch(**arguments | position)
+        for epoch in range(first + 1, reached + 1):
+            if trainer.control.should_training_stop:
+                break
+            trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+            self._run_epoch(**arguments | {"epoch": epoch, "resume_from_checkpoint": None})
+
+
+def _going_round(batches: Iterator[Any], loader: Iterable[Any]) -> Iterator[Any]:
+    """The rest of this pass and one more, which is enough for any epoch."""
+    for batch in batches:  # noqa: UP028 (`yield from` would close it along with this one)
+        yield batch
+    yield from loader
