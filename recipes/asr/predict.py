@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -19,13 +20,18 @@ from ..audio.clip import ANY_AUDIO_SUFFIXES, Clip, Entry, Refused
 from ..audio.corpus import files_under, is_manifest, read_corpus
 from ..audio.decode import BadAudio, open_clip
 from ..audio.device import default_device
+from ..audio.kaldi import kaldi_file
 from ..audio.manifest import read_manifest
 from ..audio.options import CorpusOptions, at_least_zero
+from ..audio.parquet import SHARD_SUFFIXES
+from ..audio.reading import Reading
 from ..audio.text import Vocabulary
 from .ctc import greedy_decode
 from .model import Recogniser
 from .options import Options
 from .transcriber import Transcriber, Transcript
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,9 @@ def predict(weights: Mapping[str, Tensor], metadata: Mapping[str, Any], source: 
     options, source, out = PredictOptions.parse(given), Path(source), Path(out)
     if out.resolve() == source.resolve():
         raise InputError(f"--out {out} would overwrite the input")
-    inputs = list(_inputs(source))
+    inputs = list(_inputs(source, reading := Reading(options, split=None)))
+    for message in reading.warnings:
+        log.warning("%s", message)
     if not inputs:
         raise InputError(f"{source} holds no audio to transcribe")
     transcriber = load(weights, metadata)
@@ -97,25 +105,34 @@ def transcribe(model: Recogniser, vocabulary: Vocabulary, mel: Tensor) -> str:
     return greedy_decode(log_probs, lengths, vocabulary)[0]
 
 
-def _inputs(source: Path) -> Iterator[tuple[Entry, dict[str, Any]]]:
+def _inputs(source: Path, reading: Reading) -> Iterator[tuple[Entry, dict[str, Any]]]:
     """Yields each entry with the fields that its row starts from."""
     entries: list[Entry]
     if not source.exists():
         raise InputError(f"{source} does not exist")
-    if source.is_dir() and not (source / "wav.scp").exists():
+    if source.is_dir() and not kaldi_file(source, "wav.scp"):
         entries = [Clip(str(path)) for path in files_under(source) if path.suffix.lower() in ANY_AUDIO_SUFFIXES]
+        if not entries:
+            shards = (path for path in files_under(source) if path.suffix.lower() in SHARD_SUFFIXES)
+            entries = [entry for path in shards for entry in read_corpus(path, reading)]
     elif source.suffix.lower() in ANY_AUDIO_SUFFIXES:
         entries = [Clip(str(source))]
     elif source.is_file() and is_manifest(source):
-        yield from read_manifest(source)
+        yield from ((entry, row or _row(entry)) for entry, row in read_manifest(source, reading))
         return
     else:
-        entries = read_corpus(source)
-    yield from ((entry, _row(entry) if isinstance(entry, Clip) else {"name": entry.name}) for entry in entries)
+        entries = read_corpus(source, reading)
+    yield from ((entry, _row(entry)) for entry in entries)
 
 
-def _row(clip: Clip) -> dict[str, Any]:
+def _row(clip: Entry) -> dict[str, Any]:
+    if isinstance(clip, Refused):
+        return {"name": clip.name}
     row: dict[str, Any] = {"audio_filepath": str(Path(clip.path).absolute())}
+    if clip.label:
+        row["name"] = clip.label
+    if clip.channel is not None:
+        row["channel"] = clip.channel
     if clip.start or clip.end is not None:
         row |= {"offset": clip.start, "duration": None if clip.end is None else round(clip.end - clip.start, 6)}
     return row | ({"text": clip.text} if clip.text else {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph")
 # Formats that cannot be decoded count too, so that their files are reported and never passed over.
 ANY_AUDIO_SUFFIXES = (*AUDIO_SUFFIXES, ".m4a", ".mp4", ".aac", ".wma", ".webm", ".amr")
+_ROOT_PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|\$\w+)[/\\]")  # SpeechBrain writes {data_root}/ or $data_root/
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +60,23 @@ class AudioFinder:
 
     def __call__(self, written: str) -> str:
         """Gives the file that `written` names or, if there is none, the first place where it was looked for."""
+        return self.existing(written) or os.path.join(self._folders[0], _spellings(written)[0])  # noqa: PTH118
+
+    def existing(self, written: str) -> str | None:
+        names = _spellings(written)
         # os.path is several times quicker than pathlib, and this runs for every line of a corpus.
-        written = os.path.expanduser(written.strip())  # noqa: PTH111
-        names = list(dict.fromkeys([written, written.replace("\\", "/")]))
-        if not written.lower().endswith(ANY_AUDIO_SUFFIXES):
-            names = [names[-1] + suffix for suffix in (*ANY_AUDIO_SUFFIXES, ".WAV")] + names
         for folder in self._folders:
             for name in names:
                 if os.path.isfile(path := os.path.join(folder, name)):  # noqa: PTH113, PTH118
                     return path
-        return os.path.join(self._folders[0], names[0])  # noqa: PTH118
+        return None
+
+
+def _spellings(written: str) -> list[str]:
+    written = _ROOT_PLACEHOLDER.sub("", written.strip())
+    if "\0" not in written:
+        written = os.path.expanduser(written)  # noqa: PTH111
+    names = list(dict.fromkeys([written, written.replace("\\", "/")]))
+    if written.lower().endswith(ANY_AUDIO_SUFFIXES):
+        return names
+    return [names[-1] + suffix for suffix in (*ANY_AUDIO_SUFFIXES, ".WAV")] + names

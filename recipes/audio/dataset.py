@@ -23,8 +23,9 @@ from .clip import Clip, Refused
 from .corpus import read_corpus
 from .decode import BadAudio, load
 from .messages import warn
-from .options import SpeechOptions
-from .overview import Timed, overview, shared_clips, wordy_transcripts
+from .options import CorpusOptions, SpeechOptions
+from .overview import Timed, contradictions, overview, shared_clips, wordy_transcripts
+from .reading import SPLIT_KEYS, Reading
 from .scan import fingerprint, scan
 from .synthetic import synthetic_corpus
 from .text import Vocabulary
@@ -32,6 +33,7 @@ from .text import Vocabulary
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Batch = dict[str, Any]
 MAX_HELD_OUT = 500
+_MOST_NOTES = 3  # A corpus may have hundreds of files, all alike.
 
 log = logging.getLogger(__name__)
 
@@ -123,13 +125,17 @@ def load_splits(
         objection: Gives the reason, if any, why the model cannot learn a text from that number of frames.
         previous: The metadata of the run that is being fine-tuned. Its alphabet is kept and extended.
     """
-    mel, left_out = options.mel(), []
+    mel, left_out, notes = options.mel(), [], []
 
-    def usable(key: str, paths: Paths) -> Timed:
+    def usable(split: str, paths: Paths) -> Timed:
+        key, reading = (
+            SPLIT_KEYS[split],
+            Reading(options if isinstance(options, CorpusOptions) else CorpusOptions(), split),
+        )
         kept, decoded, refused = [], [], []
         for path in _paths(key, paths):
             try:
-                entries = read_corpus(path)
+                entries = read_corpus(path, reading)
             except InputError as error:
                 raise InputError(f"recipe.{key}: {error}") from None
             refused += [(entry.name, entry.reason) for entry in entries if isinstance(entry, Refused)]
@@ -143,7 +149,8 @@ def load_splits(
                     refused.append((clip.name, reason))
                 else:
                     kept.append((clip, seconds))
-        for message in wordy_transcripts(key, decoded):
+        notes.extend(reading.notes[:_MOST_NOTES])
+        for message in (*reading.warnings[:_MOST_NOTES], *wordy_transcripts(key, decoded), *contradictions(key, kept)):
             warn(log, message)
         if not kept:
             examples = {reason: name for name, reason in reversed(refused[:100])}
@@ -157,17 +164,17 @@ def load_splits(
 
     if data is None:
         warn(log, "recipe.data is not set: using the synthetic corpus, which is not real speech.")
-    train = usable("data", synthetic_corpus() if data is None else data)
+    train = usable("train", synthetic_corpus() if data is None else data)
     known = None if previous is None else previous["characters"]
     vocabulary = Vocabulary((clip.text for clip, _ in train), known or "")
-    train, val = _hold_out(train, options.val_share) if val_data is None else (train, usable("val_data", val_data))
-    test = [] if test_data is None else usable("test_data", test_data)
+    train, val = _hold_out(train, options.val_share) if val_data is None else (train, usable("validation", val_data))
+    test = [] if test_data is None else usable("test", test_data)
     if data is not None:  # The synthetic corpus repeats its few words.
         for message in (*shared_clips(train, val, "validation"), *shared_clips(train, test, "test")):
             warn(log, message)
     lines = overview({"training": train, "validation": val, "the test": test}, vocabulary.characters, known)
     val_set, test_set = (dataset(clips) if clips else None for clips in (val, test))
-    return Splits(dataset(train), val_set, test_set, vocabulary, left_out, data is None, lines)
+    return Splits(dataset(train), val_set, test_set, vocabulary, left_out, data is None, lines + notes)
 
 
 def _paths(key: str, paths: Any) -> list[Path]:

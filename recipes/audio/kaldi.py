@@ -10,7 +10,7 @@ from resilient import InputError
 
 from .clip import AudioFinder, Clip, Entry, Refused
 from .lines import read_lines
-from .manifest import parse_seconds
+from .segments import parse_seconds
 
 
 def read_librispeech(transcript: Path) -> Iterator[Entry]:
@@ -19,12 +19,18 @@ def read_librispeech(transcript: Path) -> Iterator[Entry]:
         yield text if isinstance(text, Refused) else Clip(find(key), text)
 
 
+def kaldi_file(folder: Path, name: str) -> Path | None:
+    """Notepad adds .txt to a name, and Windows minds no letter case."""
+    spellings = (folder / (stem + suffix) for suffix in ("", ".txt") for stem in (name, name.title(), name.upper()))
+    return next((path for path in spellings if path.is_file()), None)
+
+
 def read_kaldi(folder: Path) -> Iterator[Entry]:
     """Reads `wav.scp`, with `text` and `segments` where they exist."""
     find = AudioFinder(folder / "wav.scp")
-    recordings = _read_map(folder / "wav.scp")
-    texts = _read_map(folder / "text") if (folder / "text").exists() else {}
-    segments = _read_map(folder / "segments") if (folder / "segments").exists() else None
+    recordings = _read_map(kaldi_file(folder, "wav.scp") or folder / "wav.scp")
+    texts = _read_map(path) if (path := kaldi_file(folder, "text")) else {}
+    segments = _read_map(path) if (path := kaldi_file(folder, "segments")) else None
     if not recordings:
         raise InputError(f"{folder / 'wav.scp'} is empty")
     for key in dict.fromkeys([*(recordings if segments is None else segments), *texts]):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import gzip
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from resilient import InputError
 
@@ -16,7 +19,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         encoding = _encoding(path)
         # Undecodable bytes are found line by line, so that the message can name the line.
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with _open(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 2), ""), 1):
                 line = line.rstrip("\n")
                 if len(line) > MAX_LINE_LENGTH:
@@ -29,12 +32,18 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                     yield number, line
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path} is damaged, or is not compressed with gzip") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
 
 
+def _open(path: Path, mode: str, **options: Any) -> Any:
+    return gzip.open(path, mode, **options) if path.suffix.lower() == ".gz" else path.open(mode, **options)
+
+
 def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
+    with _open(path, "rb") as file:
         head = file.read(4096)
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"

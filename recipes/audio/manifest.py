@@ -1,9 +1,9 @@
-"""JSON-lines manifests, as NeMo writes them."""
+"""JSON manifests: lines as NeMo writes them, an array, SpeechBrain's object of ids, or Lhotse's."""
 
 from __future__ import annotations
 
+import functools
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,68 +11,86 @@ from typing import Any
 
 from resilient import InputError
 
-from .clip import AudioFinder, Clip, Entry, Refused
+from . import lhotse
+from .clip import AudioFinder, Entry, Refused
+from .columns import AUDIO_NAMES, TEXT_NAMES, Fields, squeezed
 from .lines import read_lines
+from .reading import Reading, field_name
+from .rows import Row, read_rows
 
-# In order of preference. Tables use the same names for their columns.
-AUDIO_FIELDS = ("audio_filepath", "audio_file", "audio_path", "path", "file_name", "filename", "audio", "wav", "file")
-TEXT_FIELDS = ("normalized_text", "normalized_transcription", "text", "sentence", "transcript", "transcription")
-
-
-def field_name(written: str) -> str:
-    return re.sub(r"[\s-]+", "_", written.strip().strip('"').strip().lower()).replace("normalised", "normalized")
+_name = functools.lru_cache(1024)(field_name)
 
 
-def read_manifest(path: Path) -> Iterator[tuple[Entry, dict[str, Any]]]:
-    """Yields each entry with the object that it came from, which is empty for a broken line."""
-    find = AudioFinder(path)
-    for place, row in _rows(path):
-        try:
-            if not isinstance(row, dict):
-                raise row if isinstance(row, ValueError) else ValueError("is not a JSON object")
-            yield clip_from_fields({field_name(key): value for key, value in row.items()}, find), row
-        except ValueError as error:
-            yield Refused(place, str(error)), row if isinstance(row, dict) else {}
+def read_manifest(path: Path, reading: Reading | None = None) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    """Yields each entry with the object that it came from, which is empty for a broken line and for Lhotse's."""
+    find, objects = AudioFinder(path), list(_rows(path))
+    first = next((row for _, row in objects if isinstance(row, dict)), {})
+    if (lhotse.is_cut(first) or lhotse.is_supervision(first)) and not _has(first, AUDIO_NAMES):
+        yield from ((entry, {}) for entry in _read_lhotse(path, objects, find, cuts=lhotse.is_cut(first)))
+        return
+    objects = [item for place, row in objects for item in _unwrapped(place, row)]
+    rows: list[Row] = [
+        (place, flattened(row)) if isinstance(row, dict) else _broken(place, row) for place, row in objects
+    ]
+    for index, entry in read_rows(path, rows, find, reading or Reading()):
+        yield entry, row if isinstance(row := objects[index][1], dict) else {}
 
 
-def clip_from_fields(fields: dict[str, Any], find: AudioFinder) -> Clip:
-    """Raises ValueError with the reason. `duration` is often wrong, so it counts only beside an `offset`."""
-    audio, text = _first(fields, AUDIO_FIELDS), _first(fields, TEXT_FIELDS)
-    if not isinstance(audio, str):
-        raise ValueError("names no audio file (audio_filepath)")
-    if isinstance(text, bool | list | dict):
-        raise ValueError("has a text that is not a string")
-    text = "" if text is None else str(text).strip()
-    try:
-        (audio + text).encode()
-    except UnicodeError:
-        raise ValueError("holds half of a surrogate pair") from None
-    start = _seconds(fields, "offset")
-    if start is None:
-        return Clip(find(audio), text)
-    duration = _seconds(fields, "duration")
-    return Clip(find(audio), text, start, start + duration if duration else None, loose_end=start == 0)
+def flattened(row: dict[str, Any]) -> Fields:
+    """Makes `audio_path` of {"audio": {"path": ...}}."""
+    fields: Fields = {}
+    for key, value in row.items():
+        if isinstance(value, dict) and squeezed(_name(key)) not in TEXT_NAMES:
+            fields = {_name(f"{key}_{inner}"): item for inner, item in value.items()} | fields
+        else:
+            fields[_name(key)] = value
+    return fields
 
 
-def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+def _broken(place: str, row: Any) -> Refused:
+    return Refused(place, str(row) if isinstance(row, ValueError) else "is not a JSON object")
 
 
-def _seconds(fields: dict[str, Any], name: str) -> float | None:
-    value = _first(fields, (name,))
-    if value is None:
-        return None
-    try:
-        return parse_seconds(str(value))
-    except ValueError:
-        raise ValueError(f"has {name} {value!r}, which is not a time in seconds") from None
+def _has(row: Any, names: tuple[str, ...]) -> bool:
+    return any(squeezed(_name(key)) in names for key in row)
 
 
-def parse_seconds(written: str) -> float:
-    seconds = float(written.replace(",", "."))
-    if not (math.isfinite(seconds) and seconds >= 0):
-        raise ValueError(written)
-    return seconds
+def _unwrapped(place: str, row: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """An object without a text of its own may hold the rows: under their ids, or in a list such as `segments`."""
+    if not isinstance(row, dict) or not row or depth > 2 or _has(row, TEXT_NAMES):
+        yield place, row
+        return
+    has_audio = _has(row, AUDIO_NAMES)
+    lists = [key for key, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if not has_audio and all(isinstance(value, dict) for value in row.values()):
+        for key, value in row.items():
+            yield from _unwrapped(f"{place}, {key}", {"id": key, **value}, depth + 1)
+    elif len(lists) == 1 and (not has_audio or lists[0] in ("segments", "utterances")):
+        shared = {key: value for key, value in row.items() if key != lists[0]}
+        for number, item in enumerate(row[lists[0]], 1):
+            inner = shared | item if isinstance(item, dict) else item
+            yield from _unwrapped(f"{place}, {lists[0]} {number}", inner, depth + 1)
+    else:
+        yield place, row
+
+
+def _read_lhotse(path: Path, objects: list[tuple[str, Any]], find: AudioFinder, cuts: bool) -> Iterator[Entry]:
+    recordings = {}
+    if not cuts:
+        beside = path.with_name(path.name.replace("supervisions", "recordings"))
+        if beside == path or not beside.exists():
+            raise InputError(
+                f"{path} holds Lhotse's supervisions, which name no audio files. Keep their recordings beside them, "
+                "such as recordings.jsonl beside supervisions.jsonl, or give a manifest of cuts."
+            )
+        recordings = {str(row.get("id")): row for _, row in _rows(beside) if isinstance(row, dict)}
+    for place, row in objects:
+        if not isinstance(row, dict):
+            yield _broken(place, row)
+        elif cuts:
+            yield from lhotse.read_cut(place, row, find)
+        else:
+            yield lhotse.read_supervision(place, row, recordings.get(str(row.get("recording_id"))), find)
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from resilient import InputError
 from .mel import Mel
 
 T = TypeVar("T")
+ColumnNames = Sequence[str | int] | str | int | None
 
 
 def at_least_zero(default: T, below: float = math.inf) -> T:
@@ -24,9 +25,9 @@ def one_of(default: T, *others: T) -> T:
     return field(default=default, metadata={"choices": (default, *others)})
 
 
-def column(several: bool = False) -> Any:
-    """Declares the name or number of a column, or with `several` a list of them. None leaves it to the reader."""
-    return field(default=None, metadata={"several": several})
+def column() -> Any:
+    """Declares the name or number of a column, or a list of them. None leaves it to the reader."""
+    return field(default=None, metadata={"column": True})
 
 
 class Checked:
@@ -57,8 +58,8 @@ def _expected(value: Any, default: Any, limits: Mapping[str, Any]) -> str | None
         if any(type(value) is type(choice) and value == choice for choice in choices):
             return None
         return f"one of {', '.join(str(choice) for choice in choices if choice is not None)}"
-    if "several" in limits:
-        names = value if limits["several"] and isinstance(value, list | tuple) else [value]
+    if "column" in limits:
+        names = value if isinstance(value, list | tuple) else [value]
         return None if value is None or all(type(name) in (str, int) for name in names) else "a column's name or number"
     if isinstance(default, bool):
         return None if isinstance(value, bool) else "true or false"
@@ -74,12 +75,12 @@ def _expected(value: Any, default: Any, limits: Mapping[str, Any]) -> str | None
 class CorpusOptions(Checked):
     """Settles what an index file leaves open. A recipe takes these keys by deriving its options from this class too."""
 
-    audio_column: str | int | None = column()
-    text_column: str | int | None = column()
-    start_column: str | int | None = column()
-    end_column: str | int | None = column()
-    duration_column: str | int | None = column()
-    ignore_columns: Sequence[str | int] | str | int | None = column(several=True)
+    audio_column: ColumnNames = column()
+    text_column: ColumnNames = column()
+    start_column: ColumnNames = column()
+    end_column: ColumnNames = column()
+    duration_column: ColumnNames = column()
+    ignore_columns: ColumnNames = column()
     time_unit: str | None = one_of(None, "s", "ms", "samples")
 
 

@@ -55,6 +55,18 @@ def wordy_transcripts(key: str, clips: Timed) -> Iterator[str]:
         )
 
 
+def contradictions(key: str, clips: Timed) -> Iterator[str]:
+    """Finds audio that has several transcripts, as it does when the times of segments were not read."""
+    first: dict[str, str] = {}
+    others = [clip for clip, _ in clips if first.setdefault(clip.name, clip.text) != clip.text]
+    if others:
+        yield (
+            f"recipe.{key}: the same audio has different transcripts in {counted(len(others), 'case')}. "
+            f"{others[0].name} has {_quoted(first[others[0].name])} and {_quoted(others[0].text)}. If they are parts "
+            "of it, name the columns of their times with recipe.start_column and recipe.end_column."
+        )
+
+
 def shared_clips(train: Timed, held_out: Timed, purpose: str) -> Iterator[str]:
     """Finds held-out audio that is trained on: the same file by any path, or a copy with the same transcript."""
     if not held_out:

@@ -1,43 +1,95 @@
-"""Delimited files: LJSpeech metadata, which has no header, and Common Voice and other tables, which have one."""
+"""Delimited files, with a header as in Common Voice, or without one as in LJSpeech."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from resilient import InputError
 
-from .clip import AudioFinder, Clip, Entry, Refused
+from .clip import AudioFinder, Entry, Refused
+from .columns import AUDIO_NAMES, TEXT_NAMES, has_audio_suffix, is_number, squeezed
 from .lines import read_lines
-from .manifest import AUDIO_FIELDS, TEXT_FIELDS, clip_from_fields, field_name
+from .reading import Reading, field_name
+from .rows import Row, read_rows
 
 DELIMITERS = "|\t;,"
 _LINES_TO_SNIFF = 50
 
+Lines = list[tuple[int, str]]
 
-def read_table(path: Path) -> Iterator[Entry]:
-    find = AudioFinder(path, ("wavs", "clips", "wav", "audio"))
+
+def read_table(path: Path, reading: Reading | None = None) -> Iterator[Entry]:
+    find, reading = AudioFinder(path, ("wavs", "clips", "wav", "audio")), reading or Reading()
+    return (entry for _, entry in read_rows(path, list(_rows(path, find, reading)), find, reading))
+
+
+def _rows(path: Path, find: AudioFinder, reading: Reading) -> Iterator[Row]:
+    """Finds the delimiter and the header: by usual names, or else by the first line that names an audio file."""
     head = list(islice(_filled_lines(path), _LINES_TO_SNIFF))
+    audio_names = {*AUDIO_NAMES, "id", *_words(reading.named("audio_column"))}
+    text_names = {*TEXT_NAMES, *_words(reading.named("text_column"))}
     for number, line in head:
         for delimiter in DELIMITERS:
-            names = [field_name(cell) for cell in line.split(delimiter)]
-            if "id" in names and not set(names) & set(AUDIO_FIELDS):
-                names[names.index("id")] = "path"
-            if set(names) & set(AUDIO_FIELDS) and set(names) & set(TEXT_FIELDS):
-                return _with_header(path, delimiter, names, number, find)
-    for delimiter in DELIMITERS:
-        # A comma is common in any text, so only a first cell that names a file shows it to be the delimiter.
-        firsts = [line.split(delimiter)[0].strip().strip('"') for _, line in head if delimiter in line]
-        if (delimiter == "|" and 2 * len(firsts) >= len(head) > 0) or any(Path(find(n)).is_file() for n in firsts):
-            return _without_header(path, delimiter, find)
+            names = _words(line.split(delimiter))
+            if names & audio_names and names & text_names:
+                return _with_header(path, delimiter, number, line)
+    head = [(number, line) for number, line in head if not line.lower().startswith("sep=")]
+    if found := _first_row(head, find.existing) or _first_row(head, has_audio_suffix):
+        delimiter, index = found
+        for number, line in head[:index][::-1]:
+            if _is_header(_split(line, delimiter), _split(head[index][1], delimiter), audio_names | text_names):
+                return _with_header(path, delimiter, number, line)
+        return _without_header(path, delimiter)
+    if 2 * sum("|" in line for _, line in head) >= len(head) > 0:
+        return _without_header(path, "|")
+    if any(find.existing(line) for _, line in head):
+        return ((f"{path}:{number}", {"audio": line}) for number, line in _filled_lines(path))
+    if any(find.existing(line.split()[0]) for _, line in head):
+        lines = _filled_lines(path)
+        return ((f"{path}:{number}", dict(zip(("audio", "text"), line.split(maxsplit=1)))) for number, line in lines)
     raise InputError(
-        f"{path} is not a corpus index: expected JSON lines, lines of id|text, or a table with a header that names "
-        "the audio column (path, audio_filepath) and the text column (sentence, text)"
+        f"{path} is not a corpus index: expected JSON lines, lines of id|text, or a table with a column that names "
+        f"audio files. If it has one, name the columns with {reading.key('audio_column')}=NAME and "
+        f"{reading.key('text_column')}=NAME."
     )
+
+
+def _words(cells: list[str]) -> set[str]:
+    return {squeezed(field_name(cell)) for cell in cells if not cell.strip().isdigit()}
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    """A rough split, which is enough for sniffing."""
+    return [cell.strip().strip('"') for cell in line.rstrip(delimiter + " ").split(delimiter)]
+
+
+def _first_row(head: Lines, names_audio: Callable[[str], object]) -> tuple[str, int] | None:
+    """The delimiter, and the index of the first line with a cell that names audio.
+
+    A comma is common in any text, so only such a cell shows it to be the delimiter. The first column is tried first.
+    """
+    for columns in (slice(1), slice(1, 12)):
+        for delimiter in DELIMITERS:
+            for index, (_, line) in enumerate(head):
+                if delimiter in line and any(cell and names_audio(cell) for cell in _split(line, delimiter)[columns]):
+                    return delimiter, index
+    return None
+
+
+def _is_header(cells: list[str], row: list[str], usual: set[str]) -> bool:
+    """Tells a header from a title, and from a row whose audio is missing."""
+    if len(cells) < 2 or any(has_audio_suffix(cell) or is_number(cell) for cell in cells):
+        return False
+    if _words(cells) & usual:
+        return True
+    unlike_row = any(has_audio_suffix(cell) or is_number(cell) for cell in row)
+    return unlike_row and len(cells) == len(row) and not cells[0].startswith("#")
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -66,11 +118,18 @@ def _records(path: Path, delimiter: str) -> Iterator[tuple[int, str]]:
     yield from pending
 
 
-def _with_header(path: Path, delimiter: str, names: list[str], header: int, find: AudioFinder) -> Iterator[Entry]:
-    used = [name for name in names if name in AUDIO_FIELDS + TEXT_FIELDS]
-    if repeated := [name for name in used if used.count(name) > 1]:
+def _with_header(path: Path, delimiter: str, header: int, written: str) -> Iterator[Row]:
+    names = [field_name(cell) for cell in _split(written, delimiter)]
+    if '"' in written:
+        with contextlib.suppress(ValueError):
+            names = [field_name(cell) for cell in _cells(written.rstrip(delimiter + " "), delimiter, 0)]
+    usual = [name for name in map(squeezed, names) if name in AUDIO_NAMES + TEXT_NAMES]
+    if repeated := [name for name in usual if usual.count(name) > 1]:
         raise InputError(f"{path}:{header} names the column {repeated[0]!r} twice")
-    width = max(index for index, name in enumerate(names) if name) + 1
+    width, named = max((index for index, name in enumerate(names) if name), default=0) + 1, set(names) - {""}
+    if names[0] in ("", "unnamed_0"):  # as pandas writes its index
+        names[0] = "index"
+    names = [name if name and name not in names[:i] else f"column_{i + 1}" for i, name in enumerate(names[:width])]
     for number, line in _records(path, delimiter):
         if number <= header:
             continue
@@ -78,44 +137,32 @@ def _with_header(path: Path, delimiter: str, names: list[str], header: int, find
             cells = _cells(line, delimiter, width)
             if any(cells[width:]):
                 raise ValueError(f"line {number} has {len(cells)} columns, and the header has {width}")
-            if not set(used) <= {field_name(cell) for cell in cells}:  # Joined files repeat the header.
-                yield clip_from_fields(dict(zip(names, cells)), find)
+            # Joined files repeat the header.
+            if field_name(cells[0]) not in (*named, "") or not named <= set(map(field_name, cells)):
+                yield f"{path}:{number}", dict(zip(names, cells + [""] * width))
         except ValueError as error:
             yield Refused(f"{path}:{number}", str(error))
 
 
-def _without_header(path: Path, delimiter: str, find: AudioFinder) -> Iterator[Entry]:
-    rows: list[tuple[int, list[str]] | Refused] = []
-    for number, line in _records(path, delimiter):
+def _without_header(path: Path, delimiter: str) -> Iterator[Row]:
+    records = [record for record in _records(path, delimiter) if not record[1].lower().startswith(("#", "sep="))]
+    widths: Counter[int] = Counter()
+    for _, line in records:
+        with contextlib.suppress(ValueError):
+            widths[len(_cells(line.rstrip(delimiter + " "), delimiter, 3))] += 1
+    # A line with more columns than most more likely has a delimiter within its text.
+    usual = max(sorted(widths.keys() - {1}), key=widths.__getitem__, default=2)
+    width = usual if delimiter in ",;" else max(usual, 3)
+    names = [str(number) for number in range(1, width + 1)]
+    for number, line in records:
         try:
-            if not line.lower().startswith(("#", "sep=")):
-                rows.append((number, _cells(line, delimiter, 3)))
+            cells = _cells(line, delimiter, width)
+            if len(cells) < 2 or any(cells[width:]):
+                expected = delimiter.join(["id", "text", *["..."] * (usual - 2)])
+                raise ValueError(f"line {number} is not of the form {expected}, with {usual} columns like most others")
+            yield f"{path}:{number}", dict(zip(names, cells + [""] * width))
         except ValueError as error:
-            rows.append(Refused(f"{path}:{number}", str(error)))
-    table = [row[1] for row in rows if isinstance(row, tuple)]
-    # Where most lines have two columns, a third is more likely a delimiter within the text than a second text.
-    widths = Counter(len(cells) for cells in table)
-    width = 2 if delimiter in ",;" and widths[2] >= widths[3] else 3
-    text_column = 1 if _third_column_is_speaker(table) else 2
-    for row in rows:
-        if isinstance(row, Refused):
-            yield row
-            continue
-        number, cells = row
-        if len(cells) < 2 or not cells[0] or any(cells[width:]):
-            expected = delimiter.join(["id", "text", "normalised text"][:width])
-            yield Refused(f"{path}:{number}", f"line {number} is not of the form {expected}")
-        else:
-            yield Clip(find(cells[0]), (cells + [""])[text_column] or cells[1])
-
-
-def _third_column_is_speaker(table: list[list[str]]) -> bool:
-    """Multi-speaker file lists hold `path|text|speaker`, where LJSpeech holds `id|text|normalised text`."""
-    pairs = [(cells[1], cells[2]) for cells in table if len(cells) > 2 and cells[2]]
-    texts, thirds = {text for text, _ in pairs}, {third for _, third in pairs}
-    if all(third.isdigit() for third in thirds):
-        return True
-    return 2 * len(thirds) <= len(texts) and not thirds & texts and not any(" " in third for third in thirds)
+            yield Refused(f"{path}:{number}", str(error))
 
 
 def _cells(line: str, delimiter: str, width: int) -> list[str]:
