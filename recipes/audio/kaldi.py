@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,22 +37,23 @@ def read_kaldi(folder: Path) -> Iterator[Entry]:
     for key in dict.fromkeys([*(recordings if segments is None else segments), *texts]):
         try:
             text = _look_up(texts, key, "text") if key in texts else ""
-            recording, start, end = (key, 0.0, None) if segments is None else _segment(segments, key)
+            recording, start, end, channel = (key, 0.0, None, None) if segments is None else _segment(segments, key)
             location = _look_up(recordings, recording, "wav.scp")
             if location.endswith("|") or location.startswith("|"):
                 raise ValueError("its wav.scp entry is a pipe, which is never run. Write the audio to a file.")
             if re.search(r"\.ark:\d+$", location):
                 raise ValueError("its wav.scp entry points into an archive. Write the audio to a file.")
-            yield Clip(find(location.strip('"')), text, start, end)
+            yield Clip(find(location.strip('"')), text, start, end, channel=channel)
         except ValueError as error:
             yield Refused(f"{folder}: {key}", str(error))
 
 
-def _segment(segments: dict[str, str | Refused], key: str) -> tuple[str, float, float | None]:
+def _segment(segments: dict[str, str | Refused], key: str) -> tuple[str, float, float | None, int | None]:
     value = _look_up(segments, key, "segments")
     try:
-        recording, start, end = value.split()
-        return recording, parse_seconds(start), None if re.fullmatch(r"-1(\.0*)?", end) else parse_seconds(end)
+        recording, start, end, *rest = value.split()
+        until = None if re.fullmatch(r"-1([.,]0*)?", end) else parse_seconds(end)
+        return recording, parse_seconds(start), until, ["0", "1"].index(" ".join(rest)) if rest else None
     except ValueError:
         raise ValueError(f"its line in segments is not 'utterance recording start end': {value[:80]!r}") from None
 
@@ -64,10 +66,30 @@ def _look_up(values: dict[str, str | Refused], key: str, file: str) -> str:
     return value
 
 
+def _delimiter(lines: list[str]) -> str:
+    """A tab, unless a spreadsheet has put commas or semicolons after the ids."""
+    for delimiter in ";,":
+        ids = {line.split(delimiter)[0] for line in lines if delimiter in line.split()[0]}
+        if 2 * len(ids) > len(lines):
+            return delimiter
+    return "\t"
+
+
+def _unquoted(line: str, delimiter: str) -> str:
+    """Undoes a spreadsheet's quoting. It starts a cell, so the quotation marks within a plain line stay."""
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, strict=True))
+    except csv.Error:
+        return line
+    return " ".join(cells) if delimiter != "\t" or re.search(r'^"|""|\t".*[,;]', line) else line
+
+
 def _read_map(path: Path) -> dict[str, str | Refused]:
     values: dict[str, str | Refused] = {}
-    for number, line in read_lines(path):
-        key, *rest = line.split(maxsplit=1)
+    lines = [(number, line) for number, line in read_lines(path) if line.strip(',;"\t ')]
+    delimiter = _delimiter([line for _, line in lines])
+    for number, line in lines:
+        key, *rest = _unquoted(line, delimiter).split(maxsplit=1) or [""]
         value = "".join(rest).strip()
         if values.setdefault(key, value) != value:
             values[key] = Refused(f"{path}:{number}", f"repeats the id {key} with another value")

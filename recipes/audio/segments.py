@@ -40,7 +40,10 @@ class _Header(NamedTuple):
 
 def parse_seconds(written: str, unit: float = 1.0) -> float:
     """Reads 62.5, 62,5, 1:02.5, 0:01:02,500, 62.5s or 62500ms. A bare number counts in `unit` seconds."""
-    written = written.strip().lower().replace(",", ".")
+    written = written.strip().lower()
+    if unit < 1 and re.fullmatch(r"[1-9]\d{0,2}([,\s]\d{3})+", written):  # Nobody splits a millisecond so finely.
+        written = re.sub(r"\D", "", written)
+    written = written.replace(",", ".")
     if clock := re.fullmatch(r"(?:(\d{1,9}):)?(\d{1,9}):(\d\d?(?:\.\d*)?)", written):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     if written.endswith("s"):

@@ -84,7 +84,7 @@ def _first_row(head: Lines, names_audio: Callable[[str], object]) -> tuple[str, 
 
 def _is_header(cells: list[str], row: list[str], usual: set[str]) -> bool:
     """Tells a header from a title, and from a row whose audio is missing."""
-    if len(cells) < 2 or any(has_audio_suffix(cell) or is_number(cell) for cell in cells):
+    if sum(map(bool, cells)) < 2 or any(has_audio_suffix(cell) or is_number(cell) for cell in cells):
         return False
     if _words(cells) & usual:
         return True

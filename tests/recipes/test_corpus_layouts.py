@@ -1,6 +1,8 @@
 """Other people's layouts: each is read rightly, or refused with the option that settles it."""
 
+import csv
 import gzip
+import io
 import json
 
 import numpy as np
@@ -82,6 +84,7 @@ def test_the_audio_and_the_text_are_found_in_any_column(home, content):
         ("Begin Time,Stop Time", "0:00,0:01.5", '"00:00:02,000",00:00:03'),
         ("segmentStartMs,segmentEndMs", "0,1500", "2000,3000"),
         ("from (ms),duration (s)", "0,1.5", "2000,1"),
+        ("start_ms,end_ms", '0,"1,500"', "2 000,3 000"),
         ("tmin,tmax", "0s,1500ms", "2,3"),
         ("offset,duration", "0,1.5", "2,1"),
         ("start_sample,end_sample", "0,12000", "16000,24000"),
@@ -197,6 +200,20 @@ def test_a_folder_of_splits_never_trains_on_the_test(tmp_path):
 def test_a_transcript_may_lie_in_a_file_named_like_its_recording(tmp_path, files, expected):
     write(record(tmp_path), files)
     assert [clip for clip in read(tmp_path) if clip[1]] == expected
+
+
+@pytest.mark.parametrize("dialect", [{}, {"delimiter": ";"}, {"delimiter": "\t"}, {"quoting": csv.QUOTE_ALL}])
+@pytest.mark.parametrize("one_cell", [False, True])
+def test_kaldi_and_librispeech_files_may_have_been_through_a_spreadsheet(home, tmp_path, dialect, one_cell):
+    def saved(*rows):
+        csv.writer(out := io.StringIO(), **dialect).writerows([[" ".join(row)] for row in rows] if one_cell else rows)
+        return out.getvalue().encode("utf-8-sig")
+
+    texts = saved(("x", 'say "yes"'), ("y", "well, no"))
+    files = {"wav.scp": saved(("r", str(home / "talk.wav"))), "text": texts}
+    write(tmp_path / "kaldi", files | {"segments.txt": saved(("x", "r", "0", "1.5"), ("y", "r", "2", "3"))})
+    assert read(tmp_path / "kaldi") == [("talk.wav", 'say "yes"', 0, 1.5), ("talk.wav", "well, no", 2, 3)]
+    assert [clip[1] for clip in read(write(tmp_path, {"1-2.trans.txt": texts}))] == ['say "yes"', "well, no"]
 
 
 def test_sidecars_that_differ_are_not_guessed_at(tmp_path):
