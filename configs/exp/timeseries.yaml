@@ -23,6 +23,11 @@ recipe:
   layers: 2
   dropout: 0.1
 
+  # Covariates: columns known in advance, columns known only for the past, and true for features of the date.
+  known_covariates: null
+  past_covariates: null
+  calendar: null
+
   # Reading. What is null is worked out from the file, or asked for if the file is ambiguous.
   time_column: null
   id_columns: null
@@ -32,6 +37,9 @@ recipe:
   date_format: null
   decimal: null
   repeats: refuse
+  gaps: mask
+  time_zone: null
+  times_in_header: null
 
 runner:
   max_train_steps: 2000

@@ -1,19 +1,21 @@
-"""A masked patch Transformer in the style of Moirai, over one series at a time."""
+"""A masked patch Transformer in the style of Moirai, over one series and its covariates at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .covariates import Covariates
 from .distributions import Laplace, Mixture
 
 HEAD_OUTPUTS = {"mixture": 12, "point": 2}
 HEAD_WIDTH = 16
+STEP_WIDTH = 32
 # After a flat context, any change at all is millions of deviations away. The loss sees it at this distance.
 MAX_DEVIATIONS = 1e3
 # Past this many nats, a value's loss grows as a logarithm, so that an outlier cannot dominate the gradient.
@@ -92,13 +94,59 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp_out(F.silu(gate) * value))
 
 
+class CovariateEncoder(nn.Module):
+    """Describes each step by its covariates, and owns the three layers through which that reaches the forecast.
+
+    Those layers start at zero, so adding covariates to a trained model leaves its forecasts as they were. `mean` and
+    `deviation` are those of each column in the training data. They are buffers so that they stay with the weights.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, covariates: Covariates, patch: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(len(covariates.columns)))
+        self.register_buffer("deviation", torch.ones(len(covariates.columns)))
+        self.embed = nn.Linear(len(covariates.inputs), 2 * STEP_WIDTH)
+        self.mix = nn.Linear(2 * STEP_WIDTH, STEP_WIDTH)
+        self.from_token = nn.Linear(width, STEP_WIDTH)
+        self.effect = nn.Linear(STEP_WIDTH, 1, bias=False)
+        self.to_token = nn.Linear(patch * STEP_WIDTH, width, bias=False)
+        self.read_out = nn.Linear(STEP_WIDTH, outputs, bias=False)
+        for layer in (self.effect, self.to_token, self.read_out):
+            nn.init.zeros_(layer.weight)
+
+    def forward(self, values: Tensor, observed: Tensor, calendar: Tensor, context: int) -> Tensor:
+        """From (batch, context + horizon, columns or calendar inputs) to (batch, context + horizon, STEP_WIDTH).
+
+        A column is given twice: as a level, and relative to its mean over the context, so that a discount looks the
+        same at any price. Dividing by the context's deviation would fail on a flag that has not been raised lately.
+        """
+        observed = observed & values.isfinite()
+        values = values.float().masked_fill(~observed, 0.0)
+        usual = (values[:, :context] / observed[:, :context].sum(1, keepdim=True).clamp_min(1)).sum(1, keepdim=True)
+        level = ((values - self.mean) / self.deviation).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS).asinh()
+        change = 2 * (values - usual) / (values.abs() + usual.abs() + 1e-3 * self.deviation)
+        columns = torch.stack([level, change, torch.ones_like(level)], -1) * observed[..., None]
+        return self.mix(F.silu(self.embed(torch.cat([columns.flatten(2), calendar.float()], -1)))).float()
+
+
 class Forecaster(nn.Module):
     """Encodes the context's patches together with a mask token for each patch of the horizon, and reads those out."""
 
     angles: Tensor
 
     def __init__(
-        self, context: int, horizon: int, patch: int, width: int, layers: int, dropout: float, head: str
+        self,
+        context: int,
+        horizon: int,
+        patch: int,
+        width: int,
+        layers: int,
+        dropout: float,
+        head: str,
+        covariates: Covariates | None = None,
     ) -> None:
         super().__init__()
         self.context, self.horizon, self.patch, self.head = context, horizon, patch, head
@@ -111,13 +159,19 @@ class Forecaster(nn.Module):
         nn.init.normal_(self.read_out.weight, std=0.01)
         nn.init.zeros_(self.read_out.bias)
         nn.init.zeros_(self.shortcut.weight)
+        self.covariates = None
+        if covariates and covariates.inputs:
+            self.covariates = CovariateEncoder(covariates, patch, width, HEAD_OUTPUTS[head])
 
         positions = torch.arange(math.ceil(context / patch) + math.ceil(horizon / patch))
         angles = positions[:, None] * 100.0 ** -torch.linspace(0, 1, HEAD_WIDTH // 2)
         self.register_buffer("angles", torch.cat([-angles, angles], -1), persistent=False)
 
-    def forward(self, context: Tensor, observed: Tensor) -> Forecast:
-        """`context` (batch, time) is in the data's units and ends where the forecast starts; `observed` is its mask."""
+    def forward(self, context: Tensor, observed: Tensor, *covariates: Tensor) -> Forecast:
+        """`context` (batch, time) is in the data's units and ends where the forecast starts; `observed` is its mask.
+
+        A model with covariates also takes the three tensors of `Covariates.window`.
+        """
         context = context.float()
         observed = observed & context.isfinite()
         mean, scale = context_statistics(context, observed)
@@ -129,14 +183,33 @@ class Forecaster(nn.Module):
         x = torch.cat([self.embed(patches.flatten(2)).float(), self.mask_token.expand(len(context), future, -1)], 1)
         # The mask tokens are always visible, so attention has a key even when nothing was observed.
         visible = F.pad(patches[..., 1].sum(-1) > 0, (0, future), value=True)
+        if self.covariates:
+            steps = self.covariates(*covariates, self.context)
+            aligned = F.pad(steps, (0, 0, -self.context % self.patch, -self.horizon % self.patch))
+            x = x + self.covariates.to_token(aligned.unflatten(1, (-1, self.patch)).flatten(2)) / self.patch
         for block in self.blocks:
             x = block(x, visible, self.angles)
 
         with torch.autocast(x.device.type, enabled=False):
-            outputs = self.read_out(self.norm(x[:, -future:])).unflatten(-1, (self.patch, -1)).flatten(1, 2)
-            outputs = outputs[:, : self.horizon]
+            tokens = self.norm(x[:, -future:])
+            outputs = self.read_out(tokens).unflatten(-1, (self.patch, -1)).flatten(1, 2)[:, : self.horizon]
             # A linear map from the context adds to the centre: trend and season need not pass through attention.
-            outputs = outputs + F.pad(self.shortcut(standard)[..., None], (0, outputs.shape[-1] - 1))
+            if self.covariates:
+                # As in a regression with autoregressive errors, it carries on what the covariates do not explain.
+                before, ahead = self.covariates.effect(steps)[..., 0].split([self.context, self.horizon], 1)
+                centre = self.shortcut(standard - before * observed) + ahead
+                gate = self.covariates.from_token(tokens).repeat_interleave(self.patch, 1)[:, : self.horizon]
+                outputs = outputs + self.covariates.read_out(steps[:, self.context :] * (1 + gate))
+            else:
+                centre = self.shortcut(standard)
+            outputs = outputs + F.pad(centre[..., None], (0, outputs.shape[-1] - 1))
         if self.head == "point":
             return Forecast(Laplace.from_outputs(outputs), mean, scale)
         return Forecast(Mixture.from_outputs(outputs, _most_frequent(standard, observed)), mean, scale)
+
+
+def forecast_batch(model: nn.Module, batch: Mapping[str, Tensor], device: torch.device | None = None) -> Forecast:
+    """Run the model, which may be wrapped, on a batch of windows."""
+    keys = ("context", "context_observed", "covariates", "covariates_observed", "calendar")
+    forecast: Forecast = model(*(batch[key].to(device) for key in keys if key in batch))
+    return forecast

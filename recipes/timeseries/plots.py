@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from resilient import Image
 
-from .model import Forecaster
+from .model import Forecaster, forecast_batch
 from .windows import ScoredWindows
 
 PANELS = 6
@@ -22,8 +22,7 @@ def preview(model: Forecaster, windows: ScoredWindows) -> dict[str, Image]:
 
     indices = np.unique(np.linspace(0, len(windows) - 1, PANELS).astype(int)).tolist()
     batch = default_collate([windows[index] for index in indices])
-    device = next(model.parameters()).device
-    forecast = model(batch["context"].to(device), batch["context_observed"].to(device))
+    forecast = forecast_batch(model, batch, next(model.parameters()).device)
     quantiles = forecast.quantiles([0.05, 0.25, 0.5, 0.75, 0.95]).detach().cpu().numpy()
     past, future = np.arange(-min(windows.context, 3 * windows.horizon + 24), 0), np.arange(windows.horizon)
     context, target = (np.where(batch[f"{key}_observed"], batch[key], np.nan) for key in ("context", "target"))

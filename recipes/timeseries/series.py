@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from resilient import InputError
 
@@ -61,6 +62,11 @@ class Frequency:
         return f"{count} {unit}{'s' * (count > 1)}"
 
     @property
+    def days(self) -> float:
+        """The usual distance in days, for dated series."""
+        return self.count * {"microsecond": 1 / DAY, "weekday": 1.4}.get(self.unit, 30.44)
+
+    @property
     def season(self) -> int:
         """The values in the usual cycle: an hour for seconds, a day below daily, a week for days, else a year."""
         if self.unit == "microsecond":
@@ -70,6 +76,15 @@ class Frequency:
         else:
             cycle = {"step": 1, "weekday": 5}.get(self.unit, 12)
         return cycle // self.count if cycle % self.count == 0 and self.count * 3600 >= cycle else 1
+
+    def ordinals(self, times: np.ndarray) -> np.ndarray:
+        """Times counted in this frequency's unit."""
+        if self.unit in ("step", "microsecond"):
+            return times
+        days = (times // DAY).astype("M8[D]")
+        if self.unit == "weekday":
+            return np.busday_count(np.datetime64("1900-01-01"), days)
+        return days.astype("M8[M]").astype(np.int64)
 
     def advance(self, start: int, steps: np.ndarray) -> np.ndarray:
         """The times that lie `steps` after `start`. Times are step numbers, or microseconds since 1970."""
@@ -90,13 +105,18 @@ class Frequency:
 
 @dataclass(frozen=True)
 class Series:
-    """`values` is float32 with NaN for a gap. `start` is a time as in `Frequency.advance`; `utc` if it had a zone."""
+    """`values` is float32 with NaN for a gap. `start` is a time as in `Frequency.advance`.
+
+    With a `zone`, times are counted in UTC and shown in that zone. `covariates` (columns, time) starts with `values`,
+    and may reach further into the future.
+    """
 
     name: str
     values: np.ndarray
     start: int = 0
     frequency: Frequency = Frequency("step")
-    utc: bool = False
+    zone: str | None = None
+    covariates: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
 
     @property
     def span(self) -> tuple[int, int]:
@@ -109,23 +129,47 @@ class Series:
         end = self.span[1]
         return replace(self, values=self.values[:end]) if len(self.values) - end >= horizon else self
 
+    def covariates_between(self, begin: int, end: int) -> np.ndarray:
+        """A copy (columns, end - begin), with NaN at the positions that the table does not have."""
+        window = np.full((len(self.covariates), end - begin), np.nan, np.float32)
+        held = self.covariates[:, max(begin, 0) : max(end, 0)]
+        window[:, max(-begin, 0) :][:, : held.shape[1]] = held
+        return window
+
+    def wall_clock(self, first: int, count: int) -> np.ndarray:
+        """The local times of `count` positions from `first`."""
+        times = self.frequency.advance(self.start, np.arange(first, first + count))
+        return times if self.zone in (None, "UTC") else to_wall_clock(times, str(self.zone))
+
     def timestamps(self, first: int, count: int) -> list[str]:
         """The times of `count` positions from `first`, which may lie past the end, in ISO 8601."""
         times = self.frequency.advance(self.start, np.arange(first, first + count))
         if self.frequency.unit == "step":
             return [str(time) for time in times]
+        if self.zone not in (None, "UTC"):
+            return [str(time) for time in pd.DatetimeIndex(times.astype("M8[us]"), tz="UTC").tz_convert(self.zone)]
         spacing = self.frequency.count if self.frequency.unit == "microsecond" else DAY
         finest = np.gcd(self.start, spacing)
-        unit: Literal["D", "s", "us"] = "D" if finest % DAY == 0 and not self.utc else "us" if finest % SECOND else "s"
+        unit: Literal["D", "s", "us"] = "D" if finest % DAY == 0 and not self.zone else "us" if finest % SECOND else "s"
         texts = np.datetime_as_string(times.astype("M8[us]"), unit)
-        return [str(text).replace("T", " ") + "+00:00" * self.utc for text in texts]
+        return [str(text).replace("T", " ") + "+00:00" * bool(self.zone) for text in texts]
+
+
+def to_wall_clock(instants: np.ndarray, zone: str) -> np.ndarray:
+    """What the clocks of a zone show at the given times of UTC. Both are microseconds since 1970."""
+    local = pd.DatetimeIndex(instants.astype("M8[us]"), tz="UTC").tz_convert(zone).tz_localize(None)
+    return local.to_numpy().astype("M8[us]").astype(np.int64)
 
 
 @dataclass
 class Collection:
-    """What a file holds: series of one frequency, what was refused, and the horizon and season if it states them."""
+    """What a file holds: series of one frequency, what was refused, and the horizon and season if it states them.
+
+    `unused` names the columns of a table that were given no role.
+    """
 
     series: list[Series]
     left_out: list[tuple[str, str]] = field(default_factory=list)
     horizon: int | None = None
     season: int | None = None
+    unused: list[str] = field(default_factory=list)

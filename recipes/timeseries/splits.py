@@ -57,6 +57,18 @@ def split_by_time(series: Sequence[Series], horizon: int, warm_up: int, borders:
     return splits
 
 
+def before_outage(splits: Splits, horizon: int, warm_up: int) -> Splits:
+    """Move each validation part back until its last window has a value at its end, and one just before its start."""
+    moved = Splits([], [], splits.test)
+    for train, (one, begin, end) in zip(splits.train, splits.val):
+        seen = ~np.isnan(one.values[:end])
+        ends = np.flatnonzero(seen[horizon:] & seen[:-horizon]) + horizon + 1
+        shift = end - int(ends[-1]) if len(ends) else 0
+        moved.train.append(_training_part(one, max(begin - shift, 0), warm_up) if shift else train)
+        moved.val.append(Part(one, max(begin - shift, 0), end - shift))
+    return moved
+
+
 def split_by_file(train: Sequence[Series], val: Sequence[Series], horizon: int, warm_up: int, context: int) -> Splits:
     """Train on all of `train`. A series of `val` that continues one of them is scored whole; any other, at its end."""
     size, earlier = _held_out(val, horizon), {one.name: one for one in train}
@@ -73,7 +85,9 @@ def _continuation(earlier: Series, later: Series, context: int) -> Part | None:
     if not len(gaps):
         return None
     values = np.concatenate([earlier.values, np.full(gaps[0], np.nan, np.float32), later.values])
-    return Part(replace(earlier, values=values), len(values) - len(later.values), len(values))
+    begin = len(values) - len(later.values)
+    covariates = np.concatenate([earlier.covariates_between(0, begin), later.covariates], axis=1)
+    return Part(replace(earlier, values=values, covariates=covariates), begin, len(values))
 
 
 def standardized(splits: Splits) -> Splits:

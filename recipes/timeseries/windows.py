@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .covariates import Covariates
 from .series import Series
 
 
@@ -20,11 +21,12 @@ class Part(NamedTuple):
     end: int
 
 
-def context_at(values: np.ndarray, cut: int, length: int) -> dict[str, Tensor]:
-    """The `length` values before `cut` as "context" and "context_observed", padded on the left."""
-    window = np.full(length, np.nan, np.float32)
-    window[max(length - cut, 0) :] = values[max(cut - length, 0) : cut]
-    return _masked("context", window)
+def inputs_at(series: Series, cut: int, context: int, horizon: int, covariates: Covariates) -> dict[str, Tensor]:
+    """All that the model is given to forecast from position `cut`. The context is padded on the left."""
+    window = np.full(context, np.nan, np.float32)
+    window[max(context - cut, 0) :] = series.values[max(cut - context, 0) : cut]
+    others = covariates.window(series, cut, context, horizon)
+    return _masked("context", window) | {key: torch.from_numpy(array) for key, array in others.items()}
 
 
 def _masked(key: str, window: np.ndarray) -> dict[str, Tensor]:
@@ -36,8 +38,8 @@ def _masked(key: str, window: np.ndarray) -> dict[str, Tensor]:
 class Windows:
     """Every window of the parts that has something observed on both sides. A target is masked past its part's end."""
 
-    def __init__(self, parts: Sequence[Part], context: int, horizon: int) -> None:
-        self.parts, self.context, self.horizon = parts, context, horizon
+    def __init__(self, parts: Sequence[Part], context: int, horizon: int, covariates: Covariates) -> None:
+        self.parts, self.context, self.horizon, self.covariates = parts, context, horizon, covariates
         cuts = [self._usable_cuts(part) for part in parts]
         self.counts = np.array([len(found) for found in cuts], np.int64)
         self._ends = np.cumsum(self.counts)
@@ -72,15 +74,17 @@ class Windows:
         known = series.values[cut : min(cut + self.horizon, end)]
         target = np.full(self.horizon, np.nan, np.float32)
         target[: len(known)] = known
-        return context_at(series.values, cut, self.context) | _masked("target", target)
+        return inputs_at(series, cut, self.context, self.horizon, self.covariates) | _masked("target", target)
 
 
 class ScoredWindows(Windows):
     """Whole held-out windows, `stride` apart, with the seasonal naive forecast and the denominator of MASE."""
 
-    def __init__(self, parts: Sequence[Part], context: int, horizon: int, stride: int, season: int) -> None:
+    def __init__(
+        self, parts: Sequence[Part], context: int, horizon: int, covariates: Covariates, stride: int, season: int
+    ) -> None:
         self.stride, self.season = stride, season
-        super().__init__(parts, context, horizon)
+        super().__init__(parts, context, horizon, covariates)
         self.mase_scales = [mase_scale(part.series.values[: part.begin], season) for part in parts]
 
     def _candidates(self, part: Part) -> np.ndarray:

@@ -126,7 +126,6 @@ REFUSED = {
     "header but no rows": "date,a\n",
     "no header": WIDE.partition("\n")[2],
     "no column of dates.*time_column=none": "a,b\n1,2\n3,4\n",
-    "Transpose": "name," + ",".join(f"2024-{month:02}-01" for month in range(1, 9)) + "\na" + ",1" * 8,
     "line 2: '03/04/2020' is ambiguous.*recipe.dayfirst": "date,a\n03/04/2020,1\n04/04/2020,2\n",
     "line 3: '2024-02-30' is not a date": WIDE.replace("01-14", "02-30"),
     "line 4: '01/16/2024' is not a date": respelled("{d}/01/2024").replace("16/01", "01/16"),

@@ -43,7 +43,8 @@ def score(recipe, windows):
 
 
 def test_the_exp_lists_every_option_with_its_default():
-    assert exp_options("timeseries") == {name: p.default for name, p in inspect.signature(build).parameters.items()}
+    defaults = {name: p.default for name, p in inspect.signature(build).parameters.items()}
+    assert exp_options("timeseries") | {"previous": None} == defaults
 
 
 def test_splits_are_by_time_and_no_context_holds_its_target(tmp_path):
@@ -95,6 +96,8 @@ def test_the_baselines_step_over_gaps():
         *({"width": 20}, {"layers": 0}, {"dropout": 1}, {"head": "normal"}, {"select_by": "luck"}, {"standardize": 2}),
         *({"split": [30, 20, 40]}, {"split": [20, 30, 99]}, {"freq": "often"}, {"decimal": ";"}, {"repeats": "keep"}),
         *({"time_column": "when"}, {"value_columns": ["b"]}, {"dayfirst": "maybe"}, {"patch": 1, "context": 9000}),
+        *({"gaps": "fill"}, {"time_zone": "Mars"}, {"times_in_header": True}, {"calendar": ["tide"]}),
+        *({"known_covariates": "b"}, {"past_covariates": "a", "value_columns": "a"}),
     ],
     ids=str,
 )
@@ -166,11 +169,11 @@ def test_a_forecast_has_future_dates_and_ordered_quantiles_in_the_units_of_the_d
     assert (np.diff(rows[["q0.05", "q0.1", "q0.25", "median", "q0.75", "q0.9", "q0.95"]]) > 0).all()
 
 
-def test_a_forecast_starts_after_the_table_unless_its_series_stopped(trained, tmp_path):
+def test_a_forecast_starts_after_the_last_value_of_its_series(trained, tmp_path):
     columns = {"gap": [1.0] * 23 + [NAN], "stopped": [5.0] * 12 + [NAN] * 12}
     rows = forecast(trained, table(tmp_path / "new.csv", columns, freq="MS"), horizon=1, quantiles=[0.8])
     assert rows.columns.tolist() == ["series", "timestamp", "median", "q0.8"]
-    assert rows["timestamp"].tolist() == ["2022-01-01", "2021-01-01"]
+    assert rows["timestamp"].tolist() == ["2021-12-01", "2021-01-01"]
     np.testing.assert_allclose(rows["median"], [1, 5], rtol=0.01)
 
 

@@ -8,19 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from resilient import InputError
 
 from ..series import Collection, Frequency, Series
-from .cells import delimited_cells, parquet_cells
+from .cells import Cells, delimited_cells, frame_cells, parquet_cells
 from .numbers import MAX_MAGNITUDE
 from .options import ReadOptions
 from .records import read_gluonts, read_json_lines, read_tsf
 from .table import read_table
 from .text import read_text
 
-__all__ = ["ReadOptions", "read_series", "tourism_monthly"]
+__all__ = ["ReadOptions", "read_frame", "read_series", "tourism_monthly"]
 
 _SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".tsf", ".json", ".jsonl", ".gz"}
 
@@ -30,7 +31,16 @@ def read_series(path: Path, options: ReadOptions, expected: Frequency | None = N
 
     `expected` is the frequency to take if the file does not show its own.
     """
-    found = _read(_locate(path), options, expected)
+    return _sorted_and_checked(path, _read(_locate(path), options, expected))
+
+
+def read_frame(frame: pd.DataFrame, options: ReadOptions, expected: Frequency | None = None) -> Collection:
+    """Read a data frame as its Parquet file would be read. Where it has no dates, its index numbers the steps."""
+    cells = frame_cells("the data frame", frame, with_index=True)
+    return _sorted_and_checked(cells.path, _read_typed(cells, options, expected))
+
+
+def _sorted_and_checked(path: Path | str, found: Collection) -> Collection:
     series, seen = [], Counter[str]()
     for one in sorted(found.series, key=lambda one: _natural(one.name)):
         seen[one.name] += 1
@@ -85,11 +95,7 @@ def _is_parquet(path: Path) -> bool:
 
 def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Collection:
     if _is_parquet(path):
-        cells = parquet_cells(path)
-        if any(pa.types.is_nested(column.type) for column in cells.columns):
-            rows = ({n: c[row].as_py() for n, c in zip(cells.names, cells.columns)} for row in range(len(cells.lines)))
-            return read_gluonts(path, ((cells.place(n), row) for n, row in enumerate(rows)), options, expected)
-        return read_table(cells, options, expected)
+        return _read_typed(parquet_cells(path), options, expected)
     text = read_text(path)
     first = re.search(r"(?m)^[^\S\n]*(?!#|//|```)(\[\s*\{|\S)", text)
     if path.suffix.lower() == ".tsf" or re.search(r"(?im)^@(relation|attribute) ", text[:100_000]):
@@ -98,6 +104,13 @@ def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Colle
         return read_json_lines(path, text, options, expected)
     cells = delimited_cells(path, text, options.time_column)
     del text
+    return read_table(cells, options, expected)
+
+
+def _read_typed(cells: Cells, options: ReadOptions, expected: Frequency | None) -> Collection:
+    if any(pa.types.is_nested(column.type) for column in cells.columns):
+        rows = ({n: c[row].as_py() for n, c in zip(cells.names, cells.columns)} for row in range(len(cells.lines)))
+        return read_gluonts(cells.path, ((cells.place(n), row) for n, row in enumerate(rows)), options, expected)
     return read_table(cells, options, expected)
 
 

@@ -1,4 +1,4 @@
-"""A CSV or Parquet file as named columns, before any meaning is given to them."""
+"""A CSV file, a Parquet file or a data frame as named columns, before any meaning is given to them."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from resilient import InputError
 
+from .options import as_names
 from .timestamps import looks_like_date
 
 # In order of preference.
@@ -35,11 +36,19 @@ def column_key(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
+class MissingColumn(InputError):
+    """An option names a column, `column`, that the table lacks."""
+
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
 @dataclass
 class Cells:
     """Text columns are trimmed and hold "" for nothing; Parquet's keep their types. `lines` numbers the rows."""
 
-    path: Path
+    path: Path | str
     names: list[str]
     columns: list[pa.Array]
     lines: np.ndarray
@@ -56,7 +65,8 @@ class Cells:
         for name in names:
             column = known.get(name, known.get(column_key(name)))
             if column is None:
-                raise InputError(f"recipe.{option}: {self.path} has no column {name!r}; it has {listed(self.names)}")
+                message = f"recipe.{option}: {self.path} has no column {name!r}; it has {listed(self.names)}"
+                raise MissingColumn(message, name)
             found.append(column)
         return found
 
@@ -83,25 +93,42 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def parquet_cells(path: Path) -> Cells:
-    """Read a Parquet file or a folder of them. A stored pandas index becomes a column; lists go, but for a target."""
+    """Read a Parquet file or a folder of them."""
     try:
         frame = pd.read_parquet(path)
-        if not isinstance(frame.index, pd.RangeIndex) or frame.index.name:
-            frame = frame.reset_index(names=[name or "" for name in frame.index.names], allow_duplicates=True)
-        names = ["/".join(map(str, name)).rstrip("/") if isinstance(name, tuple) else str(name) for name in frame]
-        columns = [_from_pandas(column) for _, column in frame.items()]
+        return frame_cells(path, frame, not isinstance(frame.index, pd.RangeIndex) or bool(frame.index.name))
     except (OSError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
+
+
+def frame_cells(path: Path | str, frame: pd.DataFrame, with_index: bool) -> Cells:
+    """The index becomes the first columns. Columns of lists go, but for a target."""
+    names = _stacked_names([list(map(str, frame.columns.get_level_values(n))) for n in range(frame.columns.nlevels)])
+    columns = [_from_pandas(column) for _, column in frame.items()]
+    if with_index:
+        names = [str(name or "") for name in frame.index.names] + names
+        columns = [
+            _from_pandas(pd.Series(frame.index.get_level_values(n))) for n in range(frame.index.nlevels)
+        ] + columns
     kept = [
         n for n, name in enumerate(names) if column_key(name) == "target" or not pa.types.is_nested(columns[n].type)
     ]
     return Cells(path, [names[n].strip() for n in kept], [columns[n] for n in kept], np.arange(1, len(frame) + 1))
 
 
+def _stacked_names(levels: list[list[str]]) -> list[str]:
+    """The names of columns under several rows of header, such as Close/AAA, without the rows that never vary."""
+    varying = [level for level in levels if len({name for name in level if name}) > 1] or levels[:1]
+    return ["/".join(filter(None, names)) for names in zip(*varying)]
+
+
 def _from_pandas(column: pd.Series) -> pa.Array:
     if isinstance(column.dtype, pd.PeriodDtype):
         column = column.dt.to_timestamp()
-    array = pa.array(column, from_pandas=True)
+    try:
+        array = pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # Numbers and text in one column are read as a CSV file's would be.
+        array = pa.array(column.astype("string"), from_pandas=True)
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     if pa.types.is_dictionary(array.type):
@@ -111,14 +138,15 @@ def _from_pandas(column: pd.Series) -> pa.Array:
     return array
 
 
-def delimited_cells(path: Path, text: str, time_column: str | None) -> Cells:
+def delimited_cells(path: Path, text: str, time_column: object) -> Cells:
     """Find the separator and the header, and split the rest into columns."""
     head = [match[0] for match, _ in zip(re.finditer(r"[^\n]*\n?", text), range(_HEAD_LINES))]
     separator = max("\t;|,", key=lambda separator: _agreement([_split(line, separator) for line in head]))
     rows = [_split(line, separator) for line in head]
-    header = _find_header(path, rows, {*TIME_NAMES, column_key(time_column or "date")})
+    time_names = {*TIME_NAMES, *map(column_key, as_names(time_column))}
+    header, stacked = _find_stacked_header(rows, time_names) or (_find_header(path, rows, time_names), [])
     # One column to spare, so that a row with a cell too many is seen and named, and never shifted.
-    width = max(map(len, rows[header:])) + 1
+    width = max(len(stacked), *map(len, rows[header:])) + 1
 
     pieces: list[list[pa.Array]] = [[] for _ in range(width)]
     numbers = []
@@ -129,6 +157,7 @@ def delimited_cells(path: Path, text: str, time_column: str | None) -> Cells:
         numbers.append(lines)
     columns, lines = [pa.concat_arrays(column) for column in pieces], np.concatenate(numbers)
     names = [column[0].as_py() for column in columns]
+    names[1 : 1 + len(stacked)] = stacked
     names[0] = names[0].lstrip("#\ufeff ")
     return Cells(path, names, [column[1:] for column in columns], lines[1:], separator)
 
@@ -181,6 +210,19 @@ def _agreement(rows: list[list[str]]) -> int:
     return max(Counter(len(row) for row in rows if len(row) > 1 and any(row[1:])).values(), default=0)
 
 
+def _find_stacked_header(rows: list[list[str]], time_names: set[str]) -> tuple[int, list[str]] | None:
+    """pandas writes a row for each level of the columns' names, and then the name of the time column alone."""
+    filled = [(number, row) for number, row in enumerate(rows) if any(row)]
+    for n, (number, row) in enumerate(filled[:-1]):
+        if column_key(row[0]) in time_names and not any(row[1:]) and looks_like_date(filled[n + 1][1][0]):
+            width = max(len(later) for _, later in filled[n + 1 :])
+            above = [level[1:] for _, level in filled[:n] if any(level[1:]) and not looks_like_date(level[0])]
+            fullest = max((sum(map(bool, level)) for level in above), default=0)
+            levels = [level for level in above if sum(map(bool, level)) == fullest and len(level) >= width - 1]
+            return (number, _stacked_names(levels)) if levels else None
+    return None
+
+
 def _find_header(path: Path, rows: list[list[str]], time_names: set[str]) -> int:
     """The last row above the data that names a time column; else the last that fills the table's width."""
     filled = [sum(map(bool, row)) for row in rows]
@@ -200,8 +242,8 @@ def _find_header(path: Path, rows: list[list[str]], time_names: set[str]) -> int
                 named = number
         elif row[0].startswith("#") and (dates or numbers):
             continue
-        elif dates > len(cells) / 2 and dates > 5:
-            raise InputError(f"{path} line {number + 1} has dates across the columns. Transpose it: one row per time.")
+        elif dates >= max(len(cells) / 2, 3) and not looks_like_date(row[0]) and named is None and not numbers:
+            return number
         elif numbers and (dates or named is not None or full is not None):
             if named is None and full is None:
                 raise InputError(f"{path} line {number + 1} is data, but no header above it names the columns")

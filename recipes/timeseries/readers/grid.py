@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +11,14 @@ import pandas as pd
 
 from resilient import InputError
 
-from ..series import DAY, Frequency, Series
+from ..series import Frequency, Series
 from .options import ReadOptions
+from .periods import rows_in_period, to_periods
+from .spacing import first_stray, infer_frequency
 from .timestamps import Times
+from .zones import on_one_clock
+
+log = logging.getLogger(__name__)
 
 MAX_GRID_VALUES = 200_000_000
 MAX_EXPANSION = 100
@@ -22,7 +28,8 @@ ALWAYS_ALLOWED_POINTS = 1_000_000
 class Rows(NamedTuple):
     """A table's rows: the number of each one's group, its time, and its `values` (columns, rows).
 
-    `names[group][column]` is the name of a series, and `place(row)` gives a row's file and line.
+    `names[group][column]` is the name of a series. Any further columns are the covariates of the group's series.
+    `place(row)` gives a row's file and line.
     """
 
     groups: np.ndarray
@@ -33,64 +40,57 @@ class Rows(NamedTuple):
 
 
 def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> list[Series]:
-    """`expected` is the frequency to take when the rows are too few to show their own."""
-    order = _sorting_order(rows.groups, rows.times.values)
-    groups, times = rows.groups[order], rows.times.values[order]
+    """A group's series end at its last row with a value. Later rows are the future, and give only covariates.
+
+    `expected` is the frequency to take when the rows are too few to show their own.
+    """
+    clock = on_one_clock(rows.times, rows.groups, options, rows.place)
+    order = _sorting_order(rows.groups, clock.values)
+    groups, stated, values = rows.groups[order], clock.values[order], rows.values[:, order]
     opens = np.concatenate([[True], groups[1:] != groups[:-1]])
-    firsts = np.flatnonzero(opens)
+    firsts, targets = np.flatnonzero(opens), len(rows.names[0])
 
-    frequency = options.frequency if rows.times.dated else None
-    if frequency is None:
-        frequency = _infer(times, opens, rows.times.dated, expected)
-        stray = _first_stray(times, opens, frequency)
-        if stray is not None:
-            raise InputError(
-                f"{rows.place(order[stray])}: the time is off the table's grid of {frequency}. Correct it, or set "
-                "recipe.freq (as in 15min, h, D or M) to move each row to its slot in that grid."
-            )
+    def place(row: int) -> str:
+        return rows.place(order[row])
+
+    if clock.dated and options.frequency:
+        offset = 0 if clock.wall is None else int(clock.wall[order[0]] - stated[0])
+        frequency, times = to_periods(stated, opens, options.frequency, options, offset)
     else:
-        frequency, times = _snap(times, frequency)
+        frequency, times = _own_frequency(stated, opens, clock.dated, expected, place), stated
 
-    ordinals = _ordinals(times, frequency)
+    ordinals = frequency.ordinals(times)
     positions = (ordinals - ordinals[firsts][groups]) // frequency.count
-    lengths = np.maximum.reduceat(positions, firsts) + 1
-    points = lengths.sum(dtype=np.float64)
-    limit = min(max(ALWAYS_ALLOWED_POINTS, MAX_EXPANSION * len(order)), MAX_GRID_VALUES // len(rows.values))
-    if points > limit:
-        after = int(np.diff(positions, prepend=0).argmax())
-        raise InputError(
-            f"{rows.place(order[after])} follows the longest gap of a table whose {len(order):,} rows would fill a "
-            f"grid of {points:,.0f} times, {frequency} apart; the limit for it is {limit:,}. Correct the time, or set "
-            "a coarser recipe.freq."
-        )
+    filled = ~np.isnan(values[:targets]).all(0)
+    ends = np.maximum.reduceat(np.where(filled, positions + 1, 0), firsts)
+    if options.gaps == "zero" and filled.any():
+        # An item that was not sold lately has no late rows, but the table still covers those days.
+        ends = np.where(ends > 0, (ordinals[filled].max() - ordinals[firsts]) // frequency.count + 1, 0)
+    lengths = np.maximum(np.maximum.reduceat(positions, firsts) + 1, ends)
+    _check_size(lengths, positions, len(values), frequency, place)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     slots = offsets[groups] + positions
 
-    def series_at(row: int, name: str, values: np.ndarray) -> Series:
-        return Series(name, values, int(times[firsts[groups[row]]]), frequency, rows.times.utc)
-
+    grid = np.full((len(values), offsets[-1]), np.nan, np.float32)
+    tables = [grid[:, begin:end] for begin, end in zip(offsets, offsets[1:])]
+    by_group = [
+        [Series(name, table[n, :end], start, frequency, clock.zone, table[targets:]) for n, name in enumerate(names)]
+        for names, table, end, start in zip(rows.names, tables, ends, times[firsts].tolist())
+    ]
     repeats = np.flatnonzero(slots[1:] == slots[:-1])
     if len(repeats) and options.repeats == "refuse":
         row = int(repeats[0])
-        series = series_at(row, rows.names[groups[row]][0], rows.values[0])
-        raise InputError(
-            f"{rows.place(order[row + 1])} repeats the timestamp {series.timestamps(positions[row], 1)[0]} of series "
-            f"{series.name!r}, from {rows.place(order[row])} ({len(repeats):,} repeated in all). Merge them with "
-            "recipe.repeats=first, last, mean or sum, or name the columns that tell series apart in recipe.id_columns."
-        )
-    values = rows.values[:, order]
+        raise _repeat_error(by_group[groups[row]][0], positions[row], place(row), place(row + 1), len(repeats))
     if len(repeats):
-        grouped = pd.DataFrame(values.T).groupby(slots)
-        merged = grouped.sum(min_count=1) if options.repeats == "sum" else grouped.agg(options.repeats)
-        slots, values = merged.index.to_numpy(), merged.to_numpy().T
-    grid = np.full((len(values), offsets[-1]), np.nan, np.float32)
+        slots, values = _merged(slots, values, targets, options.repeats)
     with np.errstate(over="ignore"):
         grid[:, slots] = values
-    return [
-        series_at(first, name, grid[column, offsets[group] : offsets[group + 1]])
-        for group, first in enumerate(firsts.tolist())
-        for column, name in enumerate(rows.names[group])
-    ]
+    if options.gaps == "zero":
+        for table, end in zip(tables, ends):
+            table[:targets, :end][np.isnan(table[:targets, :end])] = 0.0
+    if options.repeats == "sum" and clock.dated and options.frequency and filled.any():
+        _mask_partial_sums(by_group, groups[filled], stated[filled], options.gaps == "zero")
+    return [one for series in by_group for one in series]
 
 
 def _sorting_order(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -101,75 +101,79 @@ def _sorting_order(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.sort((groups * len(distinct) + ranks) * len(times) + np.arange(len(times))) % len(times)
 
 
-def is_month_end(times: np.ndarray) -> np.ndarray:
-    return _day_of_month(times + DAY) == 1
+def _own_frequency(
+    times: np.ndarray, opens: np.ndarray, dated: bool, expected: Frequency | None, place: Callable[[int], str]
+) -> Frequency:
+    frequency = infer_frequency(times, opens, dated, expected)
+    if (stray := first_stray(times, opens, frequency)) is not None:
+        raise InputError(
+            f"{place(stray)}: the time is off the table's grid of {frequency}. Correct it, or set recipe.freq (as in "
+            "15min, h, D or M) to move each row to its slot in that grid."
+        )
+    return frequency
 
 
-def _day_of_month(times: np.ndarray) -> np.ndarray:
-    days = (times // DAY).astype("M8[D]")
-    return (days - days.astype("M8[M]")).astype(np.int64) + 1
+def _check_size(
+    lengths: np.ndarray, positions: np.ndarray, columns: int, frequency: Frequency, place: Callable[[int], str]
+) -> None:
+    points = lengths.sum(dtype=np.float64)
+    limit = min(max(ALWAYS_ALLOWED_POINTS, MAX_EXPANSION * len(positions)), MAX_GRID_VALUES // columns)
+    if points > limit:
+        raise InputError(
+            f"{place(int(np.diff(positions, prepend=0).argmax()))} follows the longest gap of a table whose "
+            f"{len(positions):,} rows would fill a grid of {points:,.0f} times, {frequency} apart; the limit for it is "
+            f"{limit:,}. Correct the time, or set a coarser recipe.freq."
+        )
 
 
-def _ordinals(times: np.ndarray, frequency: Frequency) -> np.ndarray:
-    """Times counted in the frequency's unit."""
-    if frequency.unit in ("step", "microsecond"):
-        return times
-    days = (times // DAY).astype("M8[D]")
-    if frequency.unit == "weekday":
-        return np.busday_count(np.datetime64("1900-01-01"), days)
-    return days.astype("M8[M]").astype(np.int64)
+def _repeat_error(series: Series, position: int, first: str, second: str, count: int) -> InputError:
+    local = series.frequency.unit == "microsecond" and series.frequency.days < 1 and not series.zone
+    return InputError(
+        f"{second} repeats the timestamp {series.timestamps(position, 1)[0]} of series {series.name!r}, from {first} "
+        f"({count:,} repeated in all). Merge them with recipe.repeats=first, last, mean or sum, or name the columns "
+        "that tell series apart in recipe.id_columns."
+        + local
+        * " If the clocks went back then, name their zone, as in recipe.time_zone=Europe/Berlin."
+    )
 
 
-def _gaps(ordinals: np.ndarray, opens: np.ndarray) -> np.ndarray:
-    gaps = np.diff(ordinals)[~opens[1:]]
-    return gaps[gaps > 0]
+def _merged(slots: np.ndarray, values: np.ndarray, targets: int, rule: str) -> tuple[np.ndarray, np.ndarray]:
+    """One row for each slot. Where the series are summed, their covariates, such as prices, are averaged."""
+    grouped = pd.DataFrame(values.T).groupby(slots)
+    merged = grouped.agg("mean" if rule == "sum" else rule)
+    if rule == "sum":
+        merged.iloc[:, :targets] = grouped.sum(min_count=1).iloc[:, :targets]
+    return merged.index.to_numpy(), merged.to_numpy().T
 
 
-def _spacing(gaps: np.ndarray) -> int:
-    """The smallest gap that is common, so that one stray row cannot make the grid finer."""
-    sizes, counts = np.unique(gaps, return_counts=True)
-    return int(sizes[counts * 5 >= counts.max()][0]) if len(sizes) else 1
+def _mask_partial_sums(by_group: list[list[Series]], groups: np.ndarray, times: np.ndarray, ledger: bool) -> None:
+    """A period that the rows enter late or leave early would look like a slump. A ledger covers all its groups alike.
 
-
-def _infer(times: np.ndarray, opens: np.ndarray, dated: bool, expected: Frequency | None) -> Frequency:
-    gaps = _gaps(times, opens)
-    spacing = _spacing(gaps)
-    if not dated:
-        return Frequency("step", spacing)
-    if not len(gaps):
-        return expected or Frequency("microsecond", DAY)
-    if spacing >= 26 * DAY:
-        days, ends = _day_of_month(times), is_month_end(times)
-        if ends.all() or np.ptp(days) == 0 or (gaps % spacing).any():
-            months = _spacing(_gaps(_ordinals(times, Frequency("month")), opens))
-            at_end = ends.all() or (days.min() >= 26 and days.max() == 31)
-            return Frequency("month end" if at_end else "month", months)
-    if spacing == DAY and np.is_busday((times // DAY).astype("M8[D]")).all() and not (gaps % DAY).any():
-        weekends = np.count_nonzero(gaps == 3 * DAY)
-        if weekends >= 2 or expected == Frequency("weekday"):
-            return Frequency("weekday")
-    return Frequency("microsecond", spacing)
-
-
-def _first_stray(times: np.ndarray, opens: np.ndarray, frequency: Frequency) -> int | None:
-    off = np.concatenate([[False], np.diff(_ordinals(times, frequency)) % frequency.count != 0]) & ~opens
-    if frequency.unit == "month":
-        # The first or last working day of a month moves by a few days.
-        days = _day_of_month(times)
-        off |= np.concatenate([[False], np.abs(np.diff(days)) > 4]) & ~opens
-    if not off.any():
-        return None
-    row = int(off.argmax())
-    first_row_is_the_stray = opens[row - 1] and row + 1 < len(off) and not off[row + 1] and not opens[row + 1]
-    return row - 1 if first_row_is_the_stray else row
-
-
-def _snap(times: np.ndarray, frequency: Frequency) -> tuple[Frequency, np.ndarray]:
-    """Move times to the nearest slot of a grid finer than a day; for a coarser grid, to the start of their day."""
-    if frequency.unit == "microsecond" and frequency.count < DAY:
-        if np.ptp(times % frequency.count):
-            times = (times + frequency.count // 2) // frequency.count * frequency.count
-        return frequency, times
-    if frequency.unit == "month" and is_month_end(times).all():
-        frequency = Frequency("month end", frequency.count)
-    return frequency, times // DAY * DAY if np.ptp(times % DAY) else times
+    `groups` and `times` are those of the rows with a value. Sparse or irregular rows do not show what they cover.
+    """
+    opens = np.concatenate([[True], groups[1:] != groups[:-1]])
+    source = infer_frequency(times, opens, True, None)
+    if source.days >= by_group[0][0].frequency.days:
+        return
+    absent = (np.diff(source.ordinals(times))[~opens[1:]] // source.count - 1).clip(0).sum()
+    regular = absent < len(times) and first_stray(times, opens, source) is None
+    earliest, latest, partial = times.min(), times.max(), []
+    for first, last in zip(np.flatnonzero(opens), np.flatnonzero(np.roll(opens, -1))):
+        series = by_group[groups[first]]
+        one = series[0]
+        edges = [(0, earliest if ledger else times[first]), (len(one.values) - 1, latest if ledger else times[last])]
+        for side, (position, time) in enumerate(edges):
+            if rows_in_period(one.start, position, one.frequency, source, time)[side] > 0:
+                partial.append((series, position))
+    for series, position in partial if regular else []:
+        for one in series:
+            one.values[position] = np.nan
+    if partial:
+        (one, *_), position = partial[-1]
+        log.warning(
+            "The rows %s only part of %d first or last periods, such as %s of %r. Their sums are %s.",
+            *("cover" if regular else "may cover", len(partial), one.timestamps(position, 1)[0], one.name),
+            "masked as gaps" if regular else "kept, and may be too low",
+        )
+    if regular and absent and not ledger:
+        log.warning("%d values, %s apart, are missing. A sum that lacks one counts it as zero.", absent, source)

@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 
 from resilient import InputError
 
+from ..series import DAY
 from .cells import Cells, as_text, is_text
 from .numbers import matches
 from .options import ReadOptions
 
 _ID = re.compile(r"(unique|item|series|ts)?id|series(name)?")
 _MAYBE_ID = re.compile(r".*(id|key|code|nbr)|(store|item|sku|product|dept|shop|station|sensor|meter|site|region)(no)?")
+_PART_OF_TIME = re.compile(r"(settlement|time|half)?(minute|hour|time|timeofday|period|interval|slot|week|month|year)")
 _LABEL = r"\pL|\d[-_/:]\d"
 _NUMBER_IN_LETTERS = r"(?i)^(nan?|n/a|null|none|-?inf|#.*|[\d.,+-]+e[+-]?\d+)$"
 
@@ -51,14 +53,35 @@ def find_id_columns(cells: Cells, free: list[int], times: np.ndarray, options: R
                 ids, seen = [*ids, column], _refine(seen, codes)
     if seen.max() + 1 <= 0.9 * rows:
         hinted = [column for column in free if _MAYBE_ID.fullmatch(cells.keys[column])]
-        for column in dict.fromkeys([*hinted, *_label_columns(cells, free)]):
+        for column in dict.fromkeys([*hinted, *label_columns(cells, free)]):
             codes = _codes(cells.columns[column])
             finer = _refine(seen, codes)
             if codes.max() < rows / 2 and finer.max() - seen.max() >= 0.1 * (seen.max() + 1):
                 ids, seen = [*ids, column], finer
     if seen.max() + 1 <= 0.6 * rows:
         ids += _numbered_series(cells, [column for column in free if column not in ids], seen)
+    for column in ids:
+        if not named_like_id(cells.keys[column]):
+            _refuse_part_of_time(cells, column, times)
     return sorted(ids, key=cells.keys.__getitem__)
+
+
+def named_like_id(key: str) -> bool:
+    return bool(_ID.fullmatch(key) or _MAYBE_ID.fullmatch(key))
+
+
+def _refuse_part_of_time(cells: Cells, column: int, times: np.ndarray) -> None:
+    """Rows that share a day or a year may be those of 24 shops or of 24 hours, and of 12 items or of 12 months."""
+    years, days = times.min() >= 1800 and times.max() < 2200, not (times % DAY).any()
+    counts = (4, 12, 52, 53) if years else (24, 48, 96, 144, 288) if days else ()
+    labels = pc.unique(as_text(cells.columns[column]))
+    counted = len(labels) in counts and matches(labels, r"^\d{1,3}$").all() and matches(labels, "^0*1$").any()
+    if counted or _PART_OF_TIME.fullmatch(cells.keys[column]):
+        name = cells.names[column]
+        raise InputError(
+            f"{cells.path}: column {name!r} may tell {len(labels)} series apart, or be a part of the time. Name it in "
+            "recipe.id_columns, or list all the parts in recipe.time_column, as in [date,slot] or [year,period]."
+        )
 
 
 def _numbered_series(cells: Cells, free: list[int], seen: np.ndarray) -> list[int]:
@@ -73,7 +96,7 @@ def _numbered_series(cells: Cells, free: list[int], seen: np.ndarray) -> list[in
     return []
 
 
-def _label_columns(cells: Cells, free: list[int]) -> list[int]:
+def label_columns(cells: Cells, free: list[int]) -> list[int]:
     texts = [column for column in free if is_text(cells.columns[column])]
     if not texts:
         return []

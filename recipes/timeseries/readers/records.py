@@ -15,9 +15,9 @@ import pyarrow as pa
 from resilient import InputError
 
 from ..series import Collection, Frequency, Series
-from .cells import column_key
-from .grid import is_month_end
+from .cells import MissingColumn, column_key
 from .options import ReadOptions
+from .spacing import is_month_end
 from .text import read_text
 from .timestamps import parse_times
 
@@ -72,7 +72,7 @@ def read_json_lines(path: Path, text: str, options: ReadOptions, expected: Frequ
 
 
 def read_gluonts(
-    path: Path, entries: Iterable[tuple[str, Any]], options: ReadOptions, expected: Frequency | None
+    path: Path | str, entries: Iterable[tuple[str, Any]], options: ReadOptions, expected: Frequency | None
 ) -> Collection:
     """Entries with "start", "target" and perhaps "item_id" and "freq". A target of several rows is several series."""
     records: list[Record] = []
@@ -94,7 +94,7 @@ def read_gluonts(
         else:
             records += [Record(place, f"{name}/{n}", start, row) for n, row in enumerate(values)]
 
-    metadata, where = _metadata(path)
+    metadata, where = _metadata(path) if isinstance(path, Path) else ({}, "")
     freq = metadata.get("freq") or metadata.get("time_granularity")
     frequency = options.frequency or stated or (Frequency.parse(freq, where) if freq else None)
     horizon = _horizon(metadata["prediction_length"], where) if metadata.get("prediction_length") else None
@@ -150,9 +150,21 @@ def _frequency_of_period(records: list[Record]) -> Frequency | None:
     return None
 
 
+def refuse_covariates(source: object, options: ReadOptions) -> None:
+    for name in options.covariates:
+        raise MissingColumn(
+            f"{source} has no column {name!r}: recipe.known_covariates and recipe.past_covariates need a CSV or "
+            "Parquet table with a row for each time",
+            name,
+        )
+
+
 def _collect(
-    path: Path, records: list[Record], frequency: Frequency | None, horizon: int | None, options: ReadOptions
+    path: Path | str, records: list[Record], frequency: Frequency | None, horizon: int | None, options: ReadOptions
 ) -> Collection:
+    refuse_covariates(path, options)
+    if options.gaps == "zero":
+        records = [record._replace(values=np.where(np.isnan(record.values), 0, record.values)) for record in records]
     season = frequency.season if frequency else None
     undated = [record for record in records if not record.start]
     if undated and len(undated) < len(records):
@@ -173,5 +185,5 @@ def _collect(
         )
     if frequency.unit.startswith("month"):
         frequency = Frequency("month end" if is_month_end(times.values).all() else "month", frequency.count)
-    series = [Series(r.name, r.values, int(start), frequency, times.utc) for r, start in zip(records, times.values)]
+    series = [Series(r.name, r.values, int(start), frequency, times.zone) for r, start in zip(records, times.values)]
     return Collection(series, [], horizon, season)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +12,17 @@ import pyarrow.compute as pc
 from resilient import InputError
 
 from ..series import Collection, Frequency
-from .cells import Cells, is_text, listed
+from .cells import Cells, as_text, is_text, listed
 from .grid import Rows, to_series
+from .header_times import HeaderTimes, find_header_times
 from .id_columns import find_id_columns, group_rows
-from .numbers import matches, parse_numbers
+from .numbers import MAX_MAGNITUDE, matches, parse_numbers
 from .options import ReadOptions
 from .time_columns import drop_rows_without_time, find_time_columns, read_times
 
-log = logging.getLogger(__name__)
-
-_TARGET_NAMES = {"y", "target", "value", "values"}
+_TARGET_NAMES = ("y", "target", "value", "values")  # In a wide table, "value" may be one measure of several.
 _COUNTERS = {"id", "index", "row", "unnamed0", "year", "quarter", "month", "week", "weekday", "day", "hour"}
+_YES, _NO = "(?i)^(true|yes|y|wahr|ja)$", "(?i)^(false|no|n|falsch|nein)$"
 _NUMBER_WITH_UNIT = r"^[+-]?[\d.,]*\d ?\D{0,8}$|^[A-Z]{3} [\d.,]+$"
 
 
@@ -30,29 +30,81 @@ def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -
     """One series for each value column and each combination of the id columns."""
     if not len(cells.lines) or not cells.names:
         raise InputError(f"{cells.path} has a header but no rows")
+    if header := find_header_times(cells, options):
+        return _read_across(cells, header, options, expected)
     time_columns = find_time_columns(cells, options)
     left_out = drop_rows_without_time(cells, time_columns)
     times = read_times(cells, time_columns, options)
-    free = [column for column in range(len(cells.names)) if column not in time_columns]
+    covariates = _covariate_columns(cells, options)
+    free = [column for column in range(len(cells.names)) if column not in time_columns + covariates]
     ids = find_id_columns(cells, free, times.values, options)
     free = [column for column in free if column not in ids]
-    chosen, values = _values(cells, _value_columns(cells, free, bool(ids), options), options)
+    chosen, values = _values(cells, _value_columns(cells, free, bool(ids), options), covariates, options)
 
-    unused = [cells.names[column] for column in sorted(set(free) - set(chosen)) if cells.names[column]]
-    if unused and options.value_columns is None:
-        log.info("%s: not used as series: %s. recipe.value_columns chooses them.", cells.path, listed(unused))
     labels = [cells.names[column] for column in chosen]
+    name, count = Counter(labels).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{cells.path} has {count} columns named {name!r}. Give each its own name.")
     groups, group_names = group_rows(cells, ids, times.values)
     if ids:
         names = [[f"{group}/{label}" if len(labels) > 1 else group for label in labels] for group in group_names]
     else:
         names = [labels]
-    return Collection(to_series(Rows(groups, times, values, names, cells.place), options, expected), left_out)
+    series = to_series(Rows(groups, times, values, names, cells.place), options, expected)
+    return Collection(series, left_out, unused=_unused(cells, time_columns + ids + chosen + covariates))
 
 
-def _value_columns(cells: Cells, free: list[int], long: bool, options: ReadOptions) -> list[int]:
-    """The columns to look for numbers in. In a long table, the columns beside a target are its covariates."""
-    for column in free:
+def _read_across(cells: Cells, header: HeaderTimes, options: ReadOptions, expected: Frequency | None) -> Collection:
+    """Each cell under the header's times is taken as a row of a long table."""
+    left_out = drop_rows_without_time(cells, header.time_columns)
+    _refuse_unnamed_cells(cells, range(len(cells.names)))
+    cells.keep(np.any([matches(as_text(cells.columns[column]), ".") for column in header.columns], axis=0))
+    if not len(cells.lines):
+        raise InputError(f"{cells.path} has a header but no values")
+    ids, row_times = header.id_columns(cells, options)
+    groups, names = group_rows(cells, ids, row_times)
+    _, values = _values(cells, header.columns, [], options, strict=True)
+    # Blank cells go, since February has no 30th. The first column stays, so that an empty series is still listed.
+    kept = ~np.isnan(values)
+    kept[0] = True
+    columns, rows = np.nonzero(kept)
+
+    def place(index: int) -> str:
+        return f"{cells.place(rows[index])}, column {cells.names[header.columns[columns[index]]]!r}"
+
+    times = header.times(cells, rows, columns, options, place)
+    long = Rows(groups[rows], times, values[kept][None], [[name or "value"] for name in names], place)
+    unused = _unused(cells, header.columns + header.time_columns + ids)
+    return Collection(to_series(long, options, expected), left_out, unused=unused)
+
+
+def _unused(cells: Cells, used: list[int]) -> list[str]:
+    return [cells.names[column] for column in sorted(set(range(len(cells.names))) - set(used)) if cells.names[column]]
+
+
+def _covariate_columns(cells: Cells, options: ReadOptions) -> list[int]:
+    """Flags such as true and no are rewritten as numbers."""
+    columns = cells.find(options.known_covariates or [], "known_covariates")
+    columns += cells.find(options.past_covariates or [], "past_covariates")
+    named = Counter(columns + cells.find(options.value_columns or [], "value_columns"))
+    for column in columns:
+        if named[column] > 1:
+            raise InputError(
+                f"{cells.path}: column {cells.names[column]!r} is named more than once in recipe.known_covariates, "
+                "recipe.past_covariates and recipe.value_columns. Give it one role."
+            )
+        if not _is_number(cells.columns[column]):
+            texts = pc.replace_substring_regex(as_text(cells.columns[column]), _YES, "1")
+            cells.columns[column] = pc.replace_substring_regex(texts, _NO, "0")
+    return columns
+
+
+def _is_number(column: pa.Array) -> bool:
+    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
+
+
+def _refuse_unnamed_cells(cells: Cells, columns: Iterable[int]) -> None:
+    for column in columns:
         if column and not cells.names[column] and is_text(cells.columns[column]):
             stray = matches(cells.columns[column], r"\d")
             if stray.any():
@@ -60,17 +112,24 @@ def _value_columns(cells: Cells, free: list[int], long: bool, options: ReadOptio
                     f"{cells.place(int(stray.argmax()))}: cell {column + 1} has no name in the header. If the numbers "
                     "hold the separator, quote them."
                 )
+
+
+def _value_columns(cells: Cells, free: list[int], long: bool, options: ReadOptions) -> list[int]:
+    """The columns to look for numbers in. The columns beside one that is named as the target are not series."""
+    _refuse_unnamed_cells(cells, free)
     if options.value_columns is not None:
         return cells.find(options.value_columns, "value_columns")
-    targets = [column for column in free if cells.keys[column] in _TARGET_NAMES]
-    if long and len(targets) == 1 and "x" not in cells.keys:
+    targets = [column for column in free if cells.keys[column] in _TARGET_NAMES[: None if long else 2]]
+    if len(targets) == 1 and "x" not in cells.keys:
         return targets
     return [column for column in free if cells.names[column] and cells.keys[column] not in _COUNTERS]
 
 
-def _values(cells: Cells, columns: list[int], options: ReadOptions) -> tuple[list[int], np.ndarray]:
-    """Those of the columns that hold numbers, and their values (columns, rows)."""
-    rows = len(cells.lines)
+def _values(
+    cells: Cells, candidates: list[int], covariates: list[int], options: ReadOptions, strict: bool = False
+) -> tuple[list[int], np.ndarray]:
+    """The candidates that hold numbers, and their values (columns, rows) followed by those of the covariates."""
+    rows, columns = len(cells.lines), candidates + covariates
     texts = [column for column in columns if is_text(cells.columns[column])]
     found = {}
     if texts:
@@ -84,23 +143,23 @@ def _values(cells: Cells, columns: list[int], options: ReadOptions) -> tuple[lis
             if not words.any():
                 found[column] = values
             elif (
-                options.value_columns is not None
+                strict
+                or column in covariates
+                or options.value_columns is not None
                 or 4 * np.count_nonzero(~np.isnan(values)) >= np.count_nonzero(words)
                 or matches(cells.columns[column].filter(pa.array(words)), _NUMBER_WITH_UNIT).mean() > 0.5
             ):
                 index = n * rows + int(words.argmax())
-                raise InputError(
-                    f"{place(index)}: {flat[index].as_py()[:60]!r} is not a number. Correct or empty it, or choose the "
-                    "series with recipe.value_columns."
-                )
+                advice = "Correct or empty it, or choose the series with recipe.value_columns."
+                if column in covariates:
+                    advice = "A covariate holds numbers, or true and false. Give each category a column of 0 and 1."
+                raise InputError(f"{place(index)}: {flat[index].as_py()[:60]!r} is not a number. {advice}")
     for column in columns:
-        kind = cells.columns[column].type
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        if _is_number(cells.columns[column]):
             found[column] = pc.cast(cells.columns[column], pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    chosen = [column for column in columns if column in found]
-    if not chosen:
-        raise InputError(f"{cells.path} has no column of numbers among {listed(cells.names)}")
-    name, count = Counter(cells.names[column] for column in chosen).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{cells.path} has {count} columns named {name!r}. Give each its own name.")
-    return chosen, np.stack([found[column] for column in chosen])
+    chosen = [column for column in candidates if column in found]
+    if not chosen or (strict and chosen != candidates):
+        raise InputError(f"{cells.path} has no column of numbers to forecast among {listed(cells.names)}")
+    for column in covariates:
+        found[column] = np.where(np.abs(found[column]) > MAX_MAGNITUDE, np.nan, found[column])
+    return chosen, np.stack([found[column] for column in chosen + covariates])

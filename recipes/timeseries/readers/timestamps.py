@@ -21,6 +21,7 @@ from .options import ReadOptions
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, 9)}
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?$"
+_YEAR_AND_WEEK = r"^((?:19|20)\d\d)(?:[-/._ ]?([0-4]\d|5[0-3])|[-/_ ](\d))$"
 _NUMBER = r"^-?\d{1,19}(\.\d*)?$"
 _CLOCK = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?)[:-](?P<minute>\d\d)(?:[:-](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
@@ -47,11 +48,18 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 class Times(NamedTuple):
-    """`values` are microseconds since 1970 if `dated`, else step numbers. `utc` if the file gave zones."""
+    """`values` are microseconds since 1970 if `dated`, else step numbers.
+
+    With a `zone` they are counted in UTC, and `wall` has the local times if those differ.
+    """
 
     values: np.ndarray
     dated: bool = True
-    utc: bool = False
+    zone: str | None = None
+    wall: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> Times:
+        return self._replace(values=self.values[rows], wall=None if self.wall is None else self.wall[rows])
 
 
 def _fields(text: str) -> dict[str, str] | None:
@@ -69,14 +77,14 @@ def looks_like_date(text: str) -> bool:
     return _fields(text) is not None
 
 
-def parse_times(cells: pa.Array, options: ReadOptions, place: Callable[[int], str], serial: bool = False) -> Times:
-    """Read a column with no nulls. With `serial`, numbers in the range of spreadsheets' day numbers are dates."""
+def parse_times(cells: pa.Array, options: ReadOptions, place: Callable[[int], str], key: str = "") -> Times:
+    """Read a column with no nulls. Its name, as `key`, tells what plain numbers stand for."""
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         zone = getattr(cells.type, "tz", None)
         cells = pc.cast(cells, pa.timestamp("us", zone), safe=False)
         instants = pc.cast(cells, pa.int64()).to_numpy()
         return (
-            _choose_clock(pc.cast(pc.local_timestamp(cells), pa.int64()).to_numpy(), instants)
+            choose_clock(pc.cast(pc.local_timestamp(cells), pa.int64()).to_numpy(), instants)
             if zone
             else Times(instants)
         )
@@ -89,21 +97,34 @@ def parse_times(cells: pa.Array, options: ReadOptions, place: Callable[[int], st
 
     times = None
     if options.date_format is None:
+        texts = _with_period_marks(texts, key)
         numeric = matches(texts, _NUMBER)
         if numeric.mean() > 0.5:
             if not numeric.all():
                 raise InputError(f"{describe(int(numeric.argmin()))} is not a number like the other times")
-            times = _from_numbers(texts.to_pylist(), serial, describe)
+            times = _from_numbers(texts.to_pylist(), key, describe)
         elif matches(texts, _ISO).all():
             try:
                 times = Times(pc.cast(pc.cast(texts, pa.timestamp("us")), pa.int64()).to_numpy())
             except pa.ArrowInvalid:
                 times = None  # The slow way names the impossible date.
     times = times or _from_texts(texts.to_pylist(), options, describe)
-    return times._replace(values=times.values[rows])
+    return times.take(rows)
 
 
-def _from_numbers(texts: list[str], serial: bool, describe: Callable[[int], str]) -> Times:
+def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
+    """202107 and 2021-07 are weeks if the column's name says so or they run past 13. 20213 may be a quarter."""
+    if re.search("quarter|qtr", key):
+        return pc.replace_substring_regex(texts, r"^(\d{4})[-/. ]?0?([1-4])$", r"\1Q\2")
+    if not matches(texts, _YEAR_AND_WEEK).all():
+        return texts
+    numbers = np.unique(pc.cast(pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\2\3"), pa.int64()).to_numpy())
+    if re.search("week|wk|woche|kw$", key) or (np.count_nonzero(numbers > 13) > 1 and "month" not in key):
+        return pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\1W\2\3")
+    return texts
+
+
+def _from_numbers(texts: list[str], key: str, describe: Callable[[int], str]) -> Times:
     numbers = np.array(texts, np.float64)
     low, high, whole = numbers.min(), numbers.max(), numbers % 1 == 0
     digits = [text.partition(".")[0] for text in texts]
@@ -113,14 +134,22 @@ def _from_numbers(texts: list[str], serial: bool, describe: Callable[[int], str]
                 return Times(np.array([(datetime.strptime(text, layout) - _EPOCH) // _MICROSECOND for text in digits]))
             except ValueError:
                 break
-    if serial and low >= 10_000 and high < 80_000:
+    if re.search("date|datum|stamp|month|^ds$", key) and low >= 10_000 and high < 80_000:
         return Times(np.round((numbers - 25_569) * 86_400).astype(np.int64) * SECOND)
     for per_second in (1, 1e3, 1e6, 1e9):
         if 3e8 * per_second <= low and high < 5e9 * per_second:
-            return Times(np.round(numbers / per_second * 1000).astype(np.int64) * 1000, utc=True)
+            return Times(np.round(numbers / per_second * 1000).astype(np.int64) * 1000, zone="UTC")
     usable = whole & (np.abs(numbers) < 1e15)
     if not usable.all():
         raise InputError(f"{describe(int(usable.argmin()))} is neither a date nor a whole step number")
+    for size in (10, 100, 1000):
+        years, parts = np.divmod(numbers, size)
+        if 1900 <= years.min() < years.max() < 2100 and 1 <= parts.min() < parts.max() < 0.6 * size and len(texts) > 4:
+            raise InputError(
+                f"{describe(int(parts.argmax()))} may be a step number, or a year and a part of it. Write it as in "
+                "2021-W07 or 2021Q3; give its layout, as in recipe.date_format=%Y%j; or set "
+                "recipe.time_column=none if each row is the next step."
+            )
     return Times(numbers.astype(np.int64), dated=False)
 
 
@@ -148,7 +177,7 @@ def _from_texts(texts: list[str], options: ReadOptions, describe: Callable[[int]
         raise InputError(f"{describe(int(zoned.argmin()))} has no time zone, though other times have one")
     if options.date_format is None:
         _refuse_two_centuries(texts, wall, describe)
-    return _choose_clock(wall, wall - offsets) if zoned.any() else Times(wall)
+    return choose_clock(wall, wall - offsets) if zoned.any() else Times(wall)
 
 
 def _day_comes_first(texts: list[str], describe: Callable[[int], str]) -> bool:
@@ -201,8 +230,8 @@ def _refuse_two_centuries(texts: list[str], wall: np.ndarray, describe: Callable
         raise InputError(f"{describe(latest)} has a two-digit year of unclear century. Write years with four digits.")
 
 
-def _choose_clock(wall: np.ndarray, instants: np.ndarray) -> Times:
+def choose_clock(wall: np.ndarray, instants: np.ndarray, zone: str = "UTC") -> Times:
     """Days and months follow the wall clock across daylight saving; hours follow UTC."""
     if not (wall % DAY).any() or (np.ptp(wall % DAY) == 0 and np.ptp(instants % DAY) > 0):
-        return Times(wall, utc=np.array_equal(wall, instants))
-    return Times(instants, utc=True)
+        return Times(wall, zone="UTC" if zone == "UTC" and np.array_equal(wall, instants) else None)
+    return Times(instants, zone=zone, wall=wall)
