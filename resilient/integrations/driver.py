@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -64,9 +65,11 @@ class Driver:
             options.ema_decay, options.loss_scale, options.recovery, record.folder,
         )  # fmt: skip
         self.ranks, self._state = engine.ranks, engine.state
-        self.trial: Trial | None = None  # the one that is running
+        self.experimenting = self.traced = False
         self.redone = False  # the present window, or else the last
         self.loss_scale, self.plain = 1.0, True  # of the backward to come; plain if nothing else weighs it
+        self.weighted_loss: Any = None  # of the last micro-batch, if it was not plain: its parts' sum
+        self.given_count: Any = None  # that the host has told its last step to divide by
         self._window: list[MicroBatch] = []
         self._tallies = Tallies()
         self._before: Values | None = None  # the steps that have not been noted in the tallies yet
@@ -112,12 +115,26 @@ class Driver:
         if not self.redone:
             self._window.append(micro_batch)
         self.plain = micro_batch.plan.splits == 1 and not micro_batch.dropped
+        self.weighted_loss = None
         self._before = self._before or Values(self._host.tallies())
         self._in_loss = True
         try:
             self._backward(micro_batch, *more, **options)
         finally:
             self._in_loss = False
+
+    def _loss(self, loss: LossFunction, model: nn.Module, batch: Any) -> torch.Tensor:
+        if self.plain or self.experimenting:
+            return loss(model, batch)
+        if not torch.is_grad_enabled():  # the guard only counts what a part's loss divides by
+            with self._experiments():
+                return loss(model, batch)
+        value = loss(model, batch)
+        value.register_hook(partial(self._add_part, value.detach()))
+        return value
+
+    def _add_part(self, value: torch.Tensor, factor: torch.Tensor) -> None:
+        self.weighted_loss = (self.weighted_loss or 0) + value * (factor / self.loss_scale)
 
     def _undo_tallies(self) -> None:
         self._note_tallies()
@@ -131,14 +148,21 @@ class Driver:
     @contextmanager
     def _on_trials(self, *arguments: Any) -> Iterator[Callable[[Trial], Outcome]]:
         def run_trial(trial: Trial) -> Outcome:
-            with replaced(self, trial=trial, loss_scale=trial.loss_scale or 1.0):
-                return run(trial)
+            with replaced(self, traced=trial.traced, loss_scale=trial.loss_scale or 1.0):
+                outcome = run(trial)
+            if self.given_count is not None:  # it is no count of this batch's, so a way to split it suits others too
+                outcome.computed -= {at for at, count in enumerate(outcome.denominators) if count == self.given_count}
+            return outcome
 
+        with self._experiments(), self._trials(*arguments) as run:
+            yield run_trial
+
+    @contextmanager
+    def _experiments(self) -> Iterator[None]:
         before = Values(self._host.tallies())
-        idle = Trial(None, "")  # type: ignore[arg-type]  # for what the strategy runs on an idle rank
         try:
-            with replaced(self, trial=idle, plain=False, _in_loss=True), self._trials(*arguments) as run:
-                yield run_trial
+            with replaced(self, experimenting=True, plain=False, _in_loss=True):
+                yield
         finally:
             before.put_back()
 
@@ -149,7 +173,7 @@ class Driver:
         self._bookmarks = {step: back for step, back in self._bookmarks.items() if step in held}
         return taken
 
-    def _on_update(self) -> None:
+    def _on_update(self, *_: Any) -> None:
         if self._in_loss:
             raise InputError("the training step calls optimizer.step() itself, which cannot be protected")
         if self.redone:
@@ -169,7 +193,7 @@ class Driver:
             self.redone, self._tallies, self._before = False, Tallies(), None
         self._optimizer_step = self.optimizer.step
         with self._events_followed(), replaced(self, _in_step=True), replaced(self.optimizer, step=self._on_update):
-            report = self._engine.step(loss, Batch(data), last, accumulation)
+            report = self._engine.step(partial(self._loss, loss), Batch(data), last, accumulation)
             if not last:
                 self._note_tallies()  # before the host's hooks change anything
                 return report

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from resilient.errors import InputError
+from resilient.guard.layouts import guess_size
 from resilient.integrations.backward import with_backward, without_gradient
 from resilient.integrations.driver import Driver, finite_or
 from resilient.integrations.hooks import do_nothing, moved_hook, replaced
@@ -76,14 +77,14 @@ def _refuse(reason: str | None) -> None:
 
 
 def _unsupported_trainer(trainer: Any) -> str | None:
-    package, plugin = _package(trainer), trainer.precision_plugin
-    if hook := moved_hook(trainer, HOOKS):
-        return f"Lightning {package.__version__} has no Trainer.{hook}; the tested versions are {TESTED}"
     strategies, name = {kind.__name__ for kind in type(trainer.strategy).__mro__}, type(trainer.strategy).__name__
     if "DeepSpeedStrategy" in strategies:
         return "DeepSpeed runs its own backward and update, and splits the state over the ranks"
     if not strategies & {"SingleDeviceStrategy", "DDPStrategy"} or any("XLA" in kind for kind in strategies):
         return f"{name} shards the model or runs its own update; use one device, or strategy='ddp'"
+    package, plugin = _package(trainer), trainer.precision_plugin
+    if hook := moved_hook(trainer, HOOKS):
+        return f"Lightning {package.__version__} has no Trainer.{hook}; the tested versions are {TESTED}"
     ours = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
     known = next(kind for kind in type(plugin).__mro__ if kind.__module__.startswith(package.__name__))
     return None if known.__name__ in ours else f"the state of {known.__name__} cannot be rewound; use bf16-mixed"
@@ -143,6 +144,8 @@ class Call:
     arguments: dict[str, Any]  # of training_step
     outputs: dict[str, Any] | None = None
     announced: bool = False  # the hooks before backward have been called
+    logged: dict[str, torch.Tensor] = field(default_factory=dict)  # over the parts so far, if it is run in parts
+    samples: int = 0  # in those parts
 
 
 class Run:
@@ -225,6 +228,8 @@ class Run:
         outputs, call.outputs = call.outputs, None
         if outputs is None:
             return dict(self._last_outputs)
+        if outputs and self.driver.weighted_loss is not None:
+            outputs["loss"] = self.driver.weighted_loss
         if outputs and not checked:
             outputs["loss"] = finite_or(outputs["loss"], self._last_outputs["loss"])
         self._last_outputs = outputs or self._last_outputs
@@ -232,11 +237,13 @@ class Run:
 
     def _loss(self, call: Call, _: Any, batch: Any) -> torch.Tensor:
         """Lightning's own step, without its division by the accumulation, which the guard makes."""
-        trainer, trial, results = self.trainer, self.driver.trial, self.trainer.fit_loop.epoch_loop._results
+        trainer, driver, results = self.trainer, self.driver, self.trainer.fit_loop.epoch_loop._results
         with replaced(results, batch=batch, batch_size=None), replaced(trainer, accumulate_grad_batches=1):
             result = self._loop._training_step({**call.arguments, "batch": batch})
         loss, accumulation = result.closure_loss, trainer.accumulate_grad_batches
-        if trial is None:
+        if not driver.experimenting:
+            if not driver.plain:
+                self._average_logged(call, results, guess_size(batch))
             share = loss if loss is None or accumulation == 1 else loss / accumulation
             if call is self._call:
                 call.outputs = {} if share is None else {"loss": share.detach().clone(), **result.extra}
@@ -245,9 +252,20 @@ class Run:
                 self._before_backward(call, share)
         if loss is None:  # the module skips this batch, which must not look like a change in the loss
             return without_gradient(self._last_outputs["loss"] * accumulation)
-        if self._has_own_backward and not (trial and trial.traced):
+        if self._has_own_backward and not driver.traced:
             return with_backward(loss, lambda scaled: self._plugin.backward(scaled, self.module, self.driver.optimizer))
         return loss
+
+    def _average_logged(self, call: Call, results: Any, samples: int) -> None:
+        """Lightning would log the last part's value for the step."""
+        if self.driver.weighted_loss is None:
+            call.logged, call.samples = {}, 0
+        call.samples += samples
+        for key, metric in results.items():
+            if metric.is_tensor and metric.meta.on_step and metric.meta.fx == "training_step":
+                value = metric._forward_cache
+                before = call.logged.get(key, value)
+                metric._forward_cache = call.logged[key] = before + (value - before) * (samples / call.samples)
 
     def _before_backward(self, call: Call, loss: torch.Tensor | None) -> None:
         with torch.autocast(self.module.device.type, enabled=False):

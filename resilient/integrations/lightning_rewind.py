@@ -173,8 +173,10 @@ class Rewinder:
             worst = torch.tensor(torch.inf if saver.mode == "min" else -torch.inf)
             saver.best_model_score, saver.kth_value = scores.get(ranked[0]), scores.get(ranked[-1], worst)
         elif saver.best_model_path in lost:
-            saver.best_model_path = ""
-            if trainer.global_step:
+            own = [path for path in self._saved if Path(path).parent == Path(saver.dirpath)]
+            own = [path for path in own if self._saved[path] == trainer.global_step and path != saver.last_model_path]
+            saver.best_model_path = own[-1] if own and saver.save_top_k == -1 else ""
+            if trainer.global_step and not saver.best_model_path:
                 saver._save_topk_checkpoint(trainer, saver._monitor_candidates(trainer))
         if saver.save_last and (lost or stopped):
             if trainer.is_global_zero and Path(saver.last_model_path).is_symlink():

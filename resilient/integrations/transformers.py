@@ -152,6 +152,8 @@ class Run:
             if self._loss_before is not None:
                 trainer._tr_loss.copy_(self._loss_before)
             call.returned = torch.full_like(trainer._tr_loss, driver.record.last_loss or 0.0)
+        elif driver.weighted_loss is not None:
+            call.returned = driver.weighted_loss / call.accumulation
         if last:
             self._grad_norm = report.grad_norm if self._grad_norm is None else self._grad_norm
             self._log_news()

@@ -54,6 +54,7 @@ class TrainingStep:
     def loss(self, call: Call, model: Any, inputs: Any) -> torch.Tensor:
         """The step's loss is a share of the window's. The guard gets its gradient, and a value of full size."""
         logs: list[tuple[Any, ...]] = []
+        self._driver.given_count = call.items
 
         def note_log(values: dict[str, Any], start_time: float | None = None) -> None:
             logs.append((values, start_time))
@@ -63,7 +64,7 @@ class TrainingStep:
                 return self._training_step(model, inputs, call.items)
 
         loss, returned = self._before_backward(run) if self._ends_with_backward else self._with_backward(run, call)
-        if self._driver.trial is None:
+        if not self._driver.experimenting:
             call.returned = returned
             if logs and not call.logged and is_finite(logs):
                 call.logged = True
@@ -83,7 +84,7 @@ class TrainingStep:
         """A subclass may read or change the gradients, or run backward twice. So it runs backward where it stands."""
         driver, accelerator, losses = self._driver, self._trainer.accelerator, []
         parameters, scale, plain = driver.parameters, driver.loss_scale, driver.plain
-        traced = bool(driver.trial and driver.trial.traced)
+        traced = driver.traced
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
             losses.append(loss := loss / accelerator.gradient_accumulation_steps)
