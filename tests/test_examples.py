@@ -1,4 +1,4 @@
-"""The scripts in examples/, run on two ranks as a user runs them."""
+"""The scripts in examples/, run on two ranks. Without GPUs, all runs but one are in warm forks."""
 
 import importlib.util
 import math
@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from forked import forked
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TIMEOUT_S = 600  # fp16 and bf16 are emulated on most processors
+TWO_GPUS = torch.cuda.device_count() >= 2
 SHORT_TRANSLATION = ("--batch-size", "1", "--batches", "6")
 pytestmark = pytest.mark.timeout(3 * TIMEOUT_S)
 
@@ -29,26 +31,32 @@ class Output(NamedTuple):
     after: float
 
 
-def run(script, *arguments):
-    environment = {
-        **os.environ,
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}  # reusing memory saves page faults
-    if torch.cuda.device_count() < 2:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def under_torchrun(script, *arguments):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **({} if TWO_GPUS else {"CUDA_VISIBLE_DEVICES": ""})}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", "2", str(EXAMPLES / script), *arguments]
-    with subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+    command = [*torchrun, "--nproc-per-node", "2", script, *arguments]
+    with subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
         try:
-            out, errors = job.communicate(timeout=TIMEOUT_S)
+            output = job.communicate(timeout=TIMEOUT_S)[0]
         finally:
             job.terminate()  # not kill: torchrun must end its ranks
-    assert job.returncode == 0, out + errors
-    before, after = re.search(r"held-out loss: (\S+) -> (\S+);", out).groups()
-    losses = re.findall(r"^batch \d+: loss ([^,\s]+)", out, re.MULTILINE)
-    return Output([*map(float, losses)], re.findall(r"step \d+: .*", errors), float(before), float(after))
+    assert job.returncode == 0, output
+    return output
+
+
+def run(script, *arguments, torchrun=TWO_GPUS):
+    if torchrun:
+        output = under_torchrun(EXAMPLES / script, *arguments)
+    else:
+        output = forked("quick_example", EXAMPLES / script, *arguments, cwd=Path.cwd(), ranks=2, timeout=TIMEOUT_S)
+    before, after = re.search(r"held-out loss: (\S+) -> (\S+);", output).groups()
+    losses = re.findall(r"^batch \d+: loss ([^,\s]+)", output, re.MULTILINE)
+    return Output([*map(float, losses)], re.findall(r"step \d+: .*", output), float(before), float(after))
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +100,7 @@ def test_unguarded_diffusion_is_nan_on_the_outlying_batch_alone():
 
 @needs("diffusers")
 def test_guarded_diffusion_names_the_block_of_a_unet_that_only_the_loss_function_holds():
-    guarded = run("diffusion.py", "--batches", "20")
+    guarded = run("diffusion.py", "--batches", "20", torchrun=True)
     assert len(guarded.losses) == 20 and all(map(math.isfinite, guarded.losses))
     block = "UNet2DConditionModel.mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
     assert [event.partition(" (")[0] for event in guarded.events] == [
