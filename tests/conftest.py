@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,17 @@ def shared_data():
     if not os.environ.get("RESILIENT_TEST_DATA"):
         pytest.skip("RESILIENT_TEST_DATA does not name the folder of public test data")
     return Path(os.environ["RESILIENT_TEST_DATA"]).resolve()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import lives to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

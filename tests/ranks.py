@@ -1,5 +1,6 @@
 """Runs a module-level function on real gloo ranks, under a timeout, and returns what each one returned."""
 
+import gc
 import importlib.util
 import io
 import multiprocessing
@@ -17,8 +18,11 @@ import torch.distributed as dist
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([
     "resilient.guard.guard", "accelerate", "torch._dynamo", "pytest", "resilient.config", "resilient.planning",
-    "resilient.trainer.launch.agent", "resilient.trainer.launch.worker",
+    "resilient.trainer.launch.agent", "resilient.trainer.launch.worker", "numpy.ma", "hypothesis.strategies",
 ])  # fmt: skip
+# Each fork imports this module first. A collection that walked all that it has inherited would take half a second.
+if multiprocessing.current_process().name != "MainProcess":
+    gc.freeze()
 
 
 def _rank(file, name, arguments, rank, size, folder):
