@@ -65,7 +65,8 @@ def assert_imports(site, package, beside):
 @pytest.mark.parametrize("through_sdist", [False, True], ids=["from the checkout", "from the sdist"])
 def test_a_wheel_claims_one_name_and_trains_from_any_folder(tmp_path, source, through_sdist):
     shipped = [path for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()]
-    python("-m", "build", *([] if through_sdist else ["--wheel"]), "-o", tmp_path, source, cwd=tmp_path)
+    # The isolated build of the one case shows that the declared build requirements suffice.
+    python("-m", "build", "--no-isolation" if through_sdist else "--wheel", "-o", tmp_path, source, cwd=tmp_path)
     names, site = {name for name in install(tmp_path) if ".dist-info/" not in name}, tmp_path / "site"
     assert {name.partition("/")[0] for name in names} == {"resilient"}
     assert {"resilient/" + str(path.relative_to(source)).removeprefix("resilient/") for path in shipped} == names
