@@ -3,6 +3,7 @@ SUPPORTED = import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 13))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install -q
 HAS_PACKAGES = import accelerate, hydra, hypothesis, pytest, scipy, soundfile, wandb, xxhash
 
 .PHONY: demo test lint gpu-check
@@ -11,7 +12,7 @@ demo: .venv/.installed
 	$(BIN)/python -m resilient.train +exp=tts faults=demo
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -30,9 +31,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt -e .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev,examples]"
+	$(INSTALL) -c constraints.txt -e ".[dev,examples]"
 	touch $@ .venv/.installed

@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -69,6 +70,7 @@ def strike(what, scratch):
     if what in ("SIGKILL", "SIGTERM", "SIGINT"):
         os.killpg(0, getattr(signal, what))
     if what in ("fill the disk", "free the disk"):
+        sys.dont_write_bytecode = True  # Python would keep a .pyc file that the limit has cut short
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000 if what == "fill the disk" else -1, -1))
     if what == "wait":
