@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import UserDict
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -123,6 +123,11 @@ class MicroBatch:
             self.dropped = positions
         elif positions and layout and layout.size(self.batch.data) == len(own):
             self.dropped, self.layout = positions, layout
+
+    def for_next_loss(self, loss: LossFunction, rng_state: dict[str, Any]) -> MicroBatch:
+        """The same data, collated once, and without the samples that this loss has found bad."""
+        batch = self.batch if self.batch.data is None else replace(self.batch, samples=None)
+        return MicroBatch(loss, batch, rng_state, self.layout, dropped=set(self.dropped), _size=self.size)
 
     def label(self, position: int) -> int:
         return position if self.batch.indices is None else int(self.batch.indices[position])

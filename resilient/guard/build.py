@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from resilient.errors import InputError
-from resilient.guard.clipping import make_clip
-from resilient.guard.compatibility import refuse_unsupported, unwrap_model, unwrap_optimizer
+from resilient.guard.clipping import DEFAULT_CLIP, make_clip
+from resilient.guard.compatibility import fsdp_states, refuse_unsupported, unwrap_model, unwrap_optimizer
 from resilient.guard.cures import dtype_name
 from resilient.guard.engine import Engine
 from resilient.guard.objective import Objective
@@ -21,10 +22,12 @@ from resilient.guard.precision import DTYPES, BakedAutocast, LossScale, Precisio
 from resilient.guard.ranks import Ranks
 from resilient.guard.recurrent import widen_recurrent_layers
 from resilient.guard.state.ema import Ema
+from resilient.guard.state.models import Models
 from resilient.guard.state.registry import TrainState
 from resilient.guard.state.weights import Weights
 from resilient.guard.strategies.ddp import DataParallel
 from resilient.guard.strategies.single import Single
+from resilient.guard.strategy import Strategy
 from resilient.options import parse
 
 if TYPE_CHECKING:
@@ -32,26 +35,80 @@ if TYPE_CHECKING:
 
 
 def build_engine(
-    accelerator: Accelerator, model: nn.Module, optimizer: Any, scheduler: Any, precision: str | None,
+    accelerator: Accelerator, model: Any, optimizer: Any, scheduler: Any, precision: str | None,
     clip: str | Mapping[str, Any], ema_decay: float | None, loss_scale: Mapping[str, Any] | None,
-    recovery: Mapping[str, Any] | None, folder: Path | None,
+    recovery: Mapping[str, Any] | None, folder: Path | None, state: Mapping[str, Any] | None = None,
 ) -> Engine:  # fmt: skip
     """The arguments are those of `Guard`. Collective."""
-    refuse_unsupported(accelerator, model, optimizer)
+    given = list(model.values()) if isinstance(model, Mapping) else [model]
+    optimizers = {name: [*map(unwrap_optimizer, own)] for name, own in _by_loss(optimizer).items()}
+    refuse_unsupported(accelerator, given, [own for listed in optimizers.values() for own in listed])
     if ema_decay is not None and not 0 <= ema_decay <= 1:
         raise InputError(f"ema_decay must be between 0 and 1, or None, not {ema_decay}")
     options = parse(RecoveryOptions, recovery, "recovery.")
-    objective = Objective(unwrap_optimizer(optimizer), scheduler, make_clip(clip), options.spike_tolerance)
+    objectives = _objectives(optimizers, scheduler, clip, options.spike_tolerance)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    module, ddp = unwrap_model(model)
-    ranks = Ranks(accelerator.device, alone=ddp is None, group=ddp and ddp.process_group)
-    weights = Weights(module, objective)
+    modules = [unwrap_model(own)[0] for own in given]
+    wrappers = [ddp for own in given if (ddp := unwrap_model(own)[1])]
+    sharded = bool(fsdp_states(modules))
+    group = wrappers[0].process_group if wrappers else None
+    ranks = Ranks(accelerator.device, alone=not (wrappers or sharded), group=group)
+    models = Models(dict(zip(model, modules)) if isinstance(model, Mapping) else modules[0], _others(state))
+    weights = Weights(models, objectives)
     bf16 = all(ranks.gather(options.allow_bf16 and has_bf16(accelerator.device)))  # the GPUs may differ
-    chosen, scale = _precision(accelerator, module, precision, bf16), _loss_scale(accelerator, loss_scale or {})
-    state = TrainState(weights, objective, Ema(weights, ema_decay), chosen, scale)
-    strategy = Single(model, state, ranks) if ddp is None else DataParallel(model, ddp, state, ranks)
-    return Engine(state, strategy, options, ranks.share(folder))  # often only the main process is given a folder
+    chosen, scale = _precision(accelerator, modules, precision, bf16), _loss_scale(accelerator, loss_scale or {})
+    train_state = TrainState(weights, objectives, Ema(weights, ema_decay), chosen, scale)
+    strategy: Strategy
+    if sharded:
+        from resilient.guard.strategies.fsdp import FullyShardedDataParallel  # FSDP is slow to import
+
+        strategy = FullyShardedDataParallel(model, train_state, ranks)
+    else:
+        strategy = DataParallel(model, wrappers, train_state, ranks) if wrappers else Single(model, train_state, ranks)
+    return Engine(train_state, strategy, options, ranks.share(folder))  # often only the main process is given a folder
+
+
+def _by_loss(given: Any) -> dict[str | None, list[Any]]:
+    """Optimizers or schedulers, by the name of their loss. A run's only loss has none."""
+    named = given if isinstance(given, Mapping) else {None: given}
+    listed = {name: own if isinstance(own, (list, tuple)) else [own] for name, own in named.items()}
+    return {name: [item for item in own if item is not None] for name, own in listed.items()}
+
+
+def _objectives(
+    optimizers: dict[str | None, list[Any]], scheduler: Any, clip: str | Mapping[str, Any], tolerance: float | None
+) -> list[Objective]:
+    if not optimizers or not all(optimizers.values()):
+        raise InputError("each loss needs an optimizer")
+    schedulers = {name: own for name, own in _by_loss(scheduler).items() if own}
+    if schedulers.keys() - optimizers.keys():
+        shape = "one, or a list" if None in optimizers else f"a dict with the names {', '.join(map(str, optimizers))}"
+        raise InputError(f"give the schedulers as the optimizers are given: {shape}")
+    by_name = isinstance(clip, Mapping) and clip and clip.keys() <= optimizers.keys()
+    clips: Mapping[Any, Any] = clip if by_name and isinstance(clip, Mapping) else dict.fromkeys(optimizers, clip)
+    return [
+        Objective(
+            name,
+            own,
+            schedulers.get(name, []),
+            make_clip(clips.get(name, DEFAULT_CLIP)),
+            tolerance,
+            len(optimizers) > 1,
+        )
+        for name, own in optimizers.items()
+    ]
+
+
+def _others(state: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(state or {}, Mapping):
+        raise InputError(f'state must be a dict by name, such as {{"teacher": teacher}}, not a {type(state).__name__}')
+    for name, own in (state or {}).items():
+        if not (hasattr(own, "state_dict") and hasattr(own, "load_state_dict")):
+            raise InputError(
+                f"state[{name!r}] needs state_dict() and load_state_dict(); a {type(own).__name__} has not"
+            )
+    return {name: unwrap_model(own)[0] if isinstance(own, nn.Module) else own for name, own in (state or {}).items()}
 
 
 def _loss_scale(accelerator: Accelerator, given: Mapping[str, Any]) -> LossScale:
@@ -60,39 +117,43 @@ def _loss_scale(accelerator: Accelerator, given: Mapping[str, Any]) -> LossScale
     return parse(LossScale, given, "loss_scale.")
 
 
-def _precision(accelerator: Accelerator, module: nn.Module, name: str | None, bf16: bool) -> Precision:
+def _precision(accelerator: Accelerator, modules: list[nn.Module], name: str | None, bf16: bool) -> Precision:
     device_type = accelerator.device.type
+    policies = (state._mp_policy.param_dtype for state in fsdp_states(modules))
+    gathered_in = next((dtype_name(dtype) for dtype in policies if dtype in (torch.float16, torch.bfloat16)), None)
+    baked = None
     if name is not None:
         name = resolve(name, device_type, bf16)
     elif accelerator.mixed_precision == "fp8":
         raise InputError("Guard cannot protect fp8 yet: its scaling state is not rewound; use bf16")
+    elif gathered_in:  # FSDP's policy casts the weights and the inputs, with no autocast
+        name, baked = gathered_in, BakedAutocast(gathered_in, lambda _: nullcontext())
     else:
         name = accelerator.mixed_precision if accelerator.native_amp else "fp32"
-    baked = None
-    if "_original_forward" in vars(module):
-        baked = BakedAutocast(accelerator.mixed_precision, partial(_with_another_autocast, module))
-    stored = {dtype_name(parameter.dtype) for parameter in module.parameters() if parameter.is_floating_point()}
+    if with_autocast := [module for module in modules if "_original_forward" in vars(module)]:
+        baked = BakedAutocast(accelerator.mixed_precision, partial(_with_another_autocast, with_autocast))
+    stored = {dtype_name(p.dtype) for module in modules for p in module.parameters() if p.is_floating_point()}
     in_the_weights = name == "fp32" and stored in ({"fp16"}, {"bf16"})
     if in_the_weights:
         name, baked = stored.pop(), None
-    widen_recurrence = partial(widen_recurrent_layers, module, device_type, DTYPES[name])
+    widen_recurrence = partial(widen_recurrent_layers, nn.ModuleList(modules), device_type, DTYPES[name])
     return Precision(name, device_type, bf16, baked, in_the_weights, widen_recurrence)
 
 
 @contextmanager
-def _with_another_autocast(module: nn.Module, autocast: Any) -> Iterator[None]:
+def _with_another_autocast(modules: list[nn.Module], autocast: Any) -> Iterator[None]:
     """`accelerator.prepare()` bakes its autocast into forward, where an outer one cannot override it."""
     from accelerate.utils import convert_to_fp32
 
-    attributes = vars(module)
-    baked = attributes["forward"]
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
         with autocast():
-            return convert_to_fp32(attributes["_original_forward"](*args, **kwargs))
+            return convert_to_fp32(original(*args, **kwargs))
 
-    attributes["forward"] = forward
+    baked = [vars(module)["forward"] for module in modules]
+    for module in modules:
+        vars(module)["forward"] = partial(forward, vars(module)["_original_forward"])
     try:
         yield
     finally:
-        attributes["forward"] = baked
+        for module, own in zip(modules, baked):
+            vars(module)["forward"] = own

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from resilient.guard.shards import local
 from resilient.options import above, at_least, between, parse, unknown
 
 Norms = deque[tuple[int, float]]  # (update, norm)
@@ -51,10 +52,11 @@ class Clip:
 def _shrink(parameters: list[nn.Parameter], limit: float, norm: float) -> None:
     """Rounds as `clip_grad_norm_` does. In fp32 the factor is worked out here, which spares several small kernels."""
     kinds = {p.dtype.to_real() for p in parameters}
-    if kinds != {torch.float32}:
+    gradients = [local(gradient) for p in parameters if (gradient := p.grad) is not None]
+    if gradients and kinds != {torch.float32}:
         total = torch.tensor(norm, dtype=kinds.pop() if len(kinds) == 1 else torch.float32)
-        torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)
-    elif gradients := [gradient for p in parameters if (gradient := p.grad) is not None]:
+        torch._foreach_mul_(gradients, torch.clamp(limit / (total + 1e-6), max=1.0))
+    elif gradients:
         factor = np.float32(1) / (np.float32(norm) + np.float32(1e-6)) * np.float32(limit)
         torch._foreach_mul_(gradients, torch.from_numpy(np.array(min(factor, np.float32(1)))))
 
@@ -265,7 +267,8 @@ class AdaptiveClip(Clip):
                 unit = int(id(parameter) in self._transposed)
                 axes = [axis for axis in range(parameter.ndim) if axis != unit] if parameter.ndim > 1 else None
                 weight, size = (
-                    torch.linalg.vector_norm(t.to_dense(), dim=axes, keepdim=True) for t in (parameter, gradient)
+                    torch.linalg.vector_norm(t.to_dense() if t.is_sparse else t, dim=axes, keepdim=True)
+                    for t in (parameter, gradient)
                 )
                 limit = self.ratio * weight.clamp(min=self.eps)
                 gradient.mul_(torch.where(size > limit, limit / size, 1.0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,10 +11,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from resilient.errors import InputError
-from resilient.guard.state.weights import OUTSIDE_PARAMETERS, has_sparse_gradients
+from resilient.guard.shards import is_sharded, local
+from resilient.guard.state.weights import has_sparse_gradients
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+
+DEEPSPEED = (
+    "DeepSpeed runs its own backward and update, and keeps the state where the guard cannot rewind it; use FSDP2"
+)
+ONE_MODEL = "the ranks work on the same samples, so one cannot run a batch again, or leave out a sample, on its own"
 
 
 def unwrap_model(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
@@ -36,59 +43,97 @@ def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def refuse_unsupported(accelerator: Accelerator, model: Any, optimizer: Any) -> None:
-    if reason := _sharded(accelerator, model) or _odd_optimizer(accelerator, model, optimizer):
-        raise InputError(f"Guard cannot protect this yet: {reason}")
-    if accelerator.num_processes > 1 and (reason := _odd_replicas(model)):
-        raise InputError(f"Guard cannot protect this on several ranks: {reason}")
+def fsdp_states(models: Sequence[nn.Module]) -> list[Any]:
+    """Of each module that `fully_shard` was applied to."""
+    modules: list[Any] = [module for model in models for module in model.modules()]
+    return [module._get_fsdp_state() for module in modules if hasattr(module, "_get_fsdp_state")]
 
 
-def _sharded(accelerator: Accelerator, model: Any) -> str | None:
-    why = "splits the state over the ranks, and snapshots and rank comparisons need it whole"
-    backend = accelerator.distributed_type.value
+def refuse_unsupported(accelerator: Accelerator, models: Sequence[Any], optimizers: Sequence[Any]) -> None:
+    reason = _odd_backend(accelerator) or _odd_models(models) or _odd_optimizers(accelerator, models, optimizers)
+    if not reason and fsdp_states(models):
+        reason = _odd_sharding(models, accelerator.num_processes)
+    elif not reason and accelerator.num_processes > 1:
+        reason = _odd_replicas(models, optimizers)
+    if reason:
+        raise InputError(f"Guard cannot protect this: {reason}")
+
+
+def _odd_backend(accelerator: Accelerator) -> str | None:
+    backend, parallel = accelerator.distributed_type.value, getattr(accelerator.state, "parallelism_config", None)
     if backend == "DEEPSPEED" or getattr(accelerator.state, "deepspeed_plugins", None):
-        return f"DeepSpeed {why}"
-    if backend == "FSDP" or getattr(accelerator.state, "fsdp_plugin", None):
-        return f"FSDP {why}"
+        return DEEPSPEED
     if backend in ("MEGATRON_LM", "XLA"):
         return f"{backend} runs its own backward and update"
-    if not isinstance(model, nn.Module):
-        return f"the model is a {type(model).__name__}; put its parts into one nn.Module"
-    kinds = {kind.__name__ for item in (*model.modules(), *model.parameters()) for kind in type(item).__mro__}
-    if "DeepSpeedEngine" in kinds:
-        return f"DeepSpeed {why}"
-    return (
-        f"FSDP or tensor parallelism {why}" if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"} else None
-    )
-
-
-def _odd_optimizer(accelerator: Accelerator, model: nn.Module, optimizer: Any) -> str | None:
-    several = "more than one optimizer, whose updates would have to be skipped and rewound together"
-    if isinstance(optimizer, (list, tuple, dict)):
-        return several
-    optimizer = unwrap_optimizer(optimizer)
-    if any(unwrap_optimizer(other) is not optimizer for other in accelerator._optimizers):
-        return f"the accelerator has prepared {several}"
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure and closure.default is inspect.Parameter.empty:
-        return f"{type(optimizer).__name__} runs forward and backward inside its own step"
-    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
-        return "ZeroRedundancyOptimizer splits its state over the ranks"
-    own = set(map(id, model.parameters()))
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    # A layer that was replaced after the optimizer was made is no obstacle. The first update names it.
-    replaced = held & own and any(p.requires_grad and id(p) not in held for p in model.parameters())
-    if held - own and not replaced:
-        return OUTSIDE_PARAMETERS
+    if any(getattr(parallel, f"{kind}_enabled", False) for kind in ("tp", "cp", "sp")):
+        return f"under tensor, context or sequence parallelism {ONE_MODEL}"
     return None
 
 
-def _odd_replicas(model: nn.Module) -> str | None:
-    module, ddp = unwrap_model(model)
-    if ddp is None:
-        return "the model is not wrapped in DDP; pass the one that accelerator.prepare() returned"
-    if ddp._comm_hooks:
-        return "the model already has a DDP communication hook or a Guard, and DDP allows one hook"
-    if any(isinstance(m, nn.SyncBatchNorm) for m in module.modules()):
-        return "SyncBatchNorm communicates in forward, so a failure on one rank would hang the others"
-    return "sparse gradients; set sparse=False on the embedding" if has_sparse_gradients(module) else None
+def _odd_models(models: Sequence[Any]) -> str | None:
+    for model in models:
+        kinds = {kind.__name__ for kind in type(model).__mro__}
+        if any("Pipeline" in kind and ("Stage" in kind or "Schedule" in kind) for kind in kinds):
+            return f"under pipeline parallelism {ONE_MODEL}"
+        if not isinstance(model, nn.Module):
+            return f"the model is a {type(model).__name__}; give one nn.Module, or a dict of them by name"
+        kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+        if "DeepSpeedEngine" in kinds:
+            return DEEPSPEED
+        if "FullyShardedDataParallel" in kinds:
+            return "FSDP1 hides the parameters in flat ones; use FSDP2 (fully_shard, or fsdp_version=2)"
+        if any(map(is_sharded, model.parameters())) and not fsdp_states([model]):
+            return f"under tensor parallelism {ONE_MODEL}"
+    return None
+
+
+def _odd_optimizers(accelerator: Accelerator, models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str | None:
+    for optimizer in optimizers:
+        if not hasattr(optimizer, "param_groups"):
+            return f"a {type(optimizer).__name__} is no optimizer; give one, a list of them, or a dict of those by name"
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure and closure.default is inspect.Parameter.empty:
+            return f"{type(optimizer).__name__} runs forward and backward inside its own step"
+        if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+            return "ZeroRedundancyOptimizer splits its state over the ranks; use FSDP2"
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        trainable = {id(parameter) for model in models for parameter in model.parameters() if parameter.requires_grad}
+        if len(optimizers) == 1 and trainable and not trainable & held:
+            return "the optimizer holds only parameters from outside the model; under FSDP, make it after sharding"
+    if any(all(unwrap_optimizer(other) is not own for own in optimizers) for other in accelerator._optimizers):
+        return "the accelerator has prepared more than one optimizer; give the guard all, so that they rewind together"
+    return None
+
+
+def _odd_sharding(models: Sequence[nn.Module], ranks: int) -> str | None:
+    if torch.__version__ < (2, 13):  # type: ignore[operator]
+        return f"FSDP2 needs torch 2.13 or later, and this is {torch.__version__}"
+    if any(unwrap_model(model)[1] for model in models):
+        return "some models are under DDP and some under FSDP; shard them all"
+    for unit in (unit for state in fsdp_states(models) for unit in state._fsdp_param_groups):
+        if any(parameter.is_dtensor for parameter in unit.fsdp_params) or unit.mesh_info.mesh.size() != ranks:
+            return f"its mesh leaves ranks to tensor or pipeline parallelism, where {ONE_MODEL}"
+        if unit._use_post_forward_mesh:
+            return "reshard_after_forward is a number, so a rank cannot serve its shards alone; use True or False"
+        if any(hasattr(local(parameter.sharded_param), "fsdp_pre_all_gather") for parameter in unit.fsdp_params):
+            return "its weights are gathered in a format of their own, such as fp8"
+        if any(parameter.sharded_param.is_meta for parameter in unit.fsdp_params):
+            return "its weights are still on the meta device; initialise them first"
+    return None
+
+
+def _odd_replicas(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str | None:
+    wrappers = [ddp for model in models if (ddp := unwrap_model(model)[1])]
+    if not wrappers:
+        return "there are several ranks, and the model is not wrapped; pass the one that accelerator.prepare() returned"
+    if any(ddp._comm_hooks for ddp in wrappers):
+        return "the model has a DDP communication hook, and the guard reduces the gradients through one of its own"
+    if any(
+        p.requires_grad and n in ddp.parameters_to_ignore for ddp in wrappers for n, p in ddp.module.named_parameters()
+    ):
+        return "DDP is told to ignore some trained parameters, and the guard keeps all of them equal on the ranks"
+    if len({p.device.type for own in optimizers for group in own.param_groups for p in group["params"]}) > 1:
+        return "some trained parameters are not on the accelerator's device, where their gradients are averaged"
+    if any(map(has_sparse_gradients, models)):
+        return "sparse gradients on several ranks; set sparse=False on the embedding"
+    return None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,9 +12,10 @@ import torch
 from resilient.errors import InputError, TrainingStopped
 from resilient.guard import rng
 from resilient.guard.batches import WHOLE, Batch, LossFunction, MemoryPlan, MicroBatch, name_of
-from resilient.guard.events import Event, EventLog, Failure
+from resilient.guard.events import ROUTINE_ACTIONS, Event, EventLog, Failure
 from resilient.guard.history import History, Which
 from resilient.guard.incidents import Incidents
+from resilient.guard.objective import Objective
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.origin import Origin
 from resilient.guard.recovery import explanations, lost_data, policy
@@ -22,13 +24,15 @@ from resilient.guard.recovery.learning import LearningChecks
 from resilient.guard.recovery.loss_watch import LossWatch
 from resilient.guard.recovery.probes import Probes
 from resilient.guard.recovery.window import Resolution, WindowRecovery
-from resilient.guard.report import Report
+from resilient.guard.report import Report, Turn, report_of
 from resilient.guard.spikes import Limits
 from resilient.guard.state.registry import TrainState
-from resilient.guard.state.snapshots import SnapshotStore
 from resilient.guard.strategy import Strategy
 from resilient.guard.update import OUT_OF_MEMORY, apply_update
 from resilient.guard.vote import Flags, Vote
+from resilient.options import unknown
+
+JUMP_STEPS = 10  # how often the weights of swinging losses are looked at
 
 
 class Engine:
@@ -36,52 +40,63 @@ class Engine:
 
     def __init__(self, state: TrainState, strategy: Strategy, options: RecoveryOptions, folder: Path | None) -> None:
         self.state, self.strategy, self.ranks, self.options = state, strategy, strategy.ranks, options
-        self.history = History(state, strategy, SnapshotStore(options, folder))
+        self.history = History(state, strategy, options, folder)
         self.events = EventLog(folder, self.ranks.first)
         self.rewound_to: int | None = None  # the step of the last rollback or stop
         self._incidents = Incidents(folder, options.incident_disk_gb, state, self.ranks)
         self._probes = Probes(state, strategy, self.history, self._incidents)
         self._watch = LossWatch(state, self.history, self._probes, self.events)
-        self._checks = LearningChecks(state)
-        self._stretch_ended = False
+        self._checks = {own: LearningChecks(state.weights, own, self.ranks) for own in state.objectives}
         self._trace_updates_until = 0
         self._update_origin: Origin | None = None
+        self._named = {objective.name: objective for objective in state.objectives if objective.name is not None}
         self._window: list[MicroBatch] = []
+        self._waiting: list[tuple[Mapping[str, LossFunction], Batch]] = []  # named losses run when the window closes
+        self._lost = 0  # samples of the present attempt, which all its losses share
         self._memory_plans: dict[str, MemoryPlan] = {}  # kept for good on this rank, for a loss function's name
+        self._uneven = False  # some rank has such a plan
         self._started = False
         self._checked_at: int | None = None  # the attempt at which the state was last found sound
         self._outbox: list[Any] = []
         self._inbox: list[Any] = []
-        self._seed = torch.initial_seed()
+        self._seed, self._key = torch.initial_seed(), self.ranks.unique_key()
         strategy.prepare()
 
     # A step
 
-    def step(self, loss: LossFunction, batch: Batch, last: bool, accumulation: int = 1) -> Report:
+    def step(
+        self, loss: LossFunction | Mapping[str, LossFunction], batch: Batch, last: bool, accumulation: int = 1
+    ) -> Report:
         """Train on one micro-batch. The `last` of a window closes it; a full window has `accumulation` of them."""
-        state = self.state
-        if not self._window:
-            self._open_window(accumulation)
-        self._window.append(self._micro_batch(loss, batch))
-        self.strategy.backward(self._window[-1], last)
-        if not last:
-            return Report(False, state.step, state.counters.attempt, state.precision.name)
-
-        window, self._window = self._window, []
-        vote = self._vote(window)
-        if vote.passes(self._limits()):
-            resolution = Resolution(vote, samples=vote.samples())
+        state, turns = self.state, []
+        self._check_names(loss)
+        if not (self._window or self._waiting):
+            self._begin_attempt()
+        if isinstance(loss, Mapping):
+            self._waiting.append((loss, batch))
+            turns = self._take_turns(accumulation) if last else []
         else:
-            resolution = self._recover(window, vote, accumulation)
-        self._count_samples(resolution)
-        numbers = self._update(window, resolution.vote, resolution.doubtful) if resolution.vote else {}
-        state.weights.clear_gradients()
-        if self._loss_is_sound() and numbers and state.step % self.options.snapshot_steps == 0:
-            self._snapshot_if_due()
-        events = self.events.take()
-        return Report(bool(numbers), state.step, state.counters.attempt, state.precision.name, **numbers, events=events)
+            rng_state = rng.capture(self.ranks.device) if batch.seed is None else {"seed": batch.seed}
+            self._add(MicroBatch(loss, batch, rng_state), last, accumulation)
+            if last and (turn := self._close_window(accumulation, first=True)):
+                turns = [turn]
+        if last:
+            self._end_attempt(turns)
+        events = self.events.take() if last else ()
+        return report_of(turns, state.step, state.counters.attempt, state.precision.name, events)
 
-    def _open_window(self, accumulation: int) -> None:
+    def _check_names(self, loss: object) -> None:
+        if isinstance(loss, Mapping) != bool(self._named) or (self._named and not loss):
+            names = ", ".join(self._named)
+            raise InputError(
+                f"the optimizers have names, so the loss must be a dict with some of: {names}"
+                if names
+                else "a dict of losses needs a dict of optimizers with the same names"
+            )
+        for name in loss.keys() - self._named.keys() if isinstance(loss, Mapping) else ():
+            raise unknown("loss", name, self._named)
+
+    def _begin_attempt(self) -> None:
         state = self.state
         if state.weights.refresh():
             self.strategy.prepare()
@@ -89,24 +104,70 @@ class Engine:
         if not self._started:
             self.start()
         state.counters = state.counters._replace(attempt=state.counters.attempt + 1)
-        state.weights.buffers.save()
         self.history.edits.before_step()
-        precision = state.precision.name
-        self.strategy.begin(
-            precision, state.loss_scale.value if state.precision.is_scaled(precision) else 1.0, accumulation
-        )
+        self._lost = 0
 
-    def _micro_batch(self, loss: LossFunction, batch: Batch) -> MicroBatch:
-        rng_state = rng.capture(self.ranks.device) if batch.seed is None else {"seed": batch.seed}
-        micro_batch = MicroBatch(loss, batch, rng_state)
-        if batch.quarantines and self.state.lost_samples.quarantine:
-            micro_batch.leave_out(self.state.lost_samples.quarantine, self.history.layouts.get(name_of(loss)))
+    def _take_turns(self, accumulation: int) -> list[Turn]:
+        """Each named loss runs on the whole window and makes its update. One that makes none ends the attempt."""
+        waiting, self._waiting, rollbacks = self._waiting, [], self.state.counters.rollbacks
+        turns: list[Turn] = []
+        earlier: dict[int, MicroBatch] = {}
+        for name in dict.fromkeys(name for losses, _ in waiting for name in losses):
+            self.state.take_turn(self._named[name])
+            own = [(number, losses[name], batch) for number, (losses, batch) in enumerate(waiting) if name in losses]
+            for number, loss, batch in own:
+                rng_state, before = rng.capture(self.ranks.device), earlier.get(number)
+                earlier[number] = (
+                    before.for_next_loss(loss, rng_state) if before else MicroBatch(loss, batch, rng_state)
+                )
+                self._add(earlier[number], number == own[-1][0], accumulation)
+            if not (turn := self._close_window(accumulation, first=not turns)):
+                break
+            turns.append(turn)
+        return turns if self.state.counters.rollbacks == rollbacks else []
+
+    def _add(self, micro_batch: MicroBatch, last: bool, accumulation: int) -> None:
+        """To the present loss's window, with what is known of its samples and its memory."""
+        state, batch, name = self.state, micro_batch.batch, name_of(micro_batch.loss)
+        if not self._window:
+            state.weights.buffers.save()
+            precision = state.precision.name
+            scale = state.loss_scale.value if state.precision.is_scaled(precision) else 1.0
+            self.strategy.begin(precision, scale, accumulation, self._uneven)
+        if batch.quarantines and state.lost_samples.quarantine and not micro_batch.dropped:
+            micro_batch.leave_out(state.lost_samples.quarantine, self.history.layouts.get(name))
         if micro_batch.filled < 1:
-            micro_batch.sample_mean = self.state.sample_means.get(name_of(loss))
-        plan = self._memory_plans and self._memory_plans.get(name_of(loss))
+            micro_batch.sample_mean = state.sample_means.get(name)
+        plan = self._memory_plans.get(name)
         if plan and (plan.layout is None or plan.layout.size(batch.data)):
-            micro_batch.plan, micro_batch.layout = plan, plan.layout
-        return micro_batch
+            micro_batch.plan, micro_batch.layout = plan, plan.layout or micro_batch.layout
+        self._window.append(micro_batch)
+        self.strategy.backward(micro_batch, last)
+
+    def _close_window(self, accumulation: int, first: bool) -> Turn | None:
+        """Vote, recover if need be, and update. None if there was no update."""
+        window, self._window = self._window, []
+        vote = self._vote(window)
+        if vote.passes(self._limits()):
+            resolution = Resolution(vote, samples=vote.samples())
+        else:
+            resolution = self._recover(window, vote, accumulation)
+        self._count_samples(resolution, first)
+        turn = self._update(window, resolution.vote, resolution.doubtful) if resolution.vote else None
+        self.state.weights.clear_gradients()
+        return turn
+
+    def _end_attempt(self, turns: list[Turn]) -> None:
+        state = self.state
+        state.step += bool(turns)
+        if turns and all(turn.settled for turn in turns) and not any(own.spikes.streak for own in state.objectives):
+            self.history.snapshots.count_healthy_update()
+        ended = [turn.name for turn in turns if turn.ends_a_stretch]
+        if all(self._loss_is_sound(own, own.name in ended) for own in state.objectives) and turns:
+            if state.step % self.options.snapshot_steps == 0:
+                self._snapshot_if_due()
+            elif state.objective.swings and state.step % JUMP_STEPS == 0:
+                self._survives(self._probes.jumped_weights())
 
     def _limits(self) -> Limits:
         return Limits() if policy.absurd_samples_recur(self.state.counters) else self.state.objective.spikes.limits()
@@ -118,12 +179,15 @@ class Engine:
             self._inbox += [message for own in self.ranks.gather(messages) for message in own]
         return vote
 
-    def _count_samples(self, resolution: Resolution) -> None:
+    def _count_samples(self, resolution: Resolution, first: bool) -> None:
         """Raises TrainingStopped when too many are left out, or when a bug is the likely reason."""
         lost, (offered, used) = self.state.lost_samples, resolution.samples
         skipped = used if resolution.failure and resolution.failure.cause in ("memory", "code", "unknown") else 0
-        lost.count(offered, offered - used, skipped)
-        if offered == used:
+        bad = max(0, offered - used - self._lost)
+        self._lost += bad
+        if first or bad or skipped:
+            lost.count(offered * first, bad, skipped)
+        if not bad:
             return
         for finding, failure in resolution.left_out:
             lost.note(failure, len(finding.samples), finding.fingerprints)
@@ -132,38 +196,39 @@ class Engine:
         self._survives(lost_data.reason_to_stop(lost, self.options.max_bad_share))
         self._warn(lost_data.warnings(lost))
 
-    def _update(self, window: list[MicroBatch], vote: Vote, doubtful: bool) -> dict[str, Any]:
-        """Apply a window that has passed its vote. Returns the numbers of its report, or none if no rank could."""
-        state, objective = self.state, self.state.objective
+    def _update(self, window: list[MicroBatch], vote: Vote, doubtful: bool) -> Turn | None:
+        """Apply a window that has passed its vote. None if no rank could."""
+        state, objective, step = self.state, self.state.objective, self.state.step + 1
+        checks = self._checks[objective]
         if doubtful:
             state.weights.buffers.put_back()
         self.strategy.commit(vote)
-        self._warn(self._checks.before_update())
+        self._warn(checks.before_update())
         state.counters = policy.before_update(state.counters, objective.learning_rate)
         rate, total_rate = objective.learning_rate * state.counters.lr_scale, objective.total_rate
         self.history.snapshots.before_state_changes()
         update = apply_update(state, vote, traced=state.step < self._trace_updates_until)
         self.history.failed_update, self._update_origin = update.failure, self._update_origin or update.origin
         # The vote is over. A failure on some ranks is left for the next one, and they then copy the others' update.
-        if update.failure == OUT_OF_MEMORY and self.ranks.all_came(f"failed update {state.counters.attempt}"):
+        occasion = update.failure == OUT_OF_MEMORY and f"{self._key}/{objective.name}/{state.counters.attempt}"
+        if occasion and self.ranks.all_came(occasion):
             self.give_up(explanations.failed_update(range(self.ranks.size)))
-            return {}
-        state.step += 1
+            return None
         count = vote.weight / self.ranks.size if vote.counted else 0.0
-        state.counters = policy.after_update(state.counters, state.step, self.options, count)
+        state.counters = policy.after_update(state.counters, step, self.options, count, objective.name)
         if state.precision.is_scaled(vote.precision):
             state.loss_scale.after_update(vote.loss_scale)
-        self.history.record(window, objective.spikes.observe(vote.loss, vote.ballots[0].peak, doubtful, total_rate))
-        self._stretch_ended = objective.progress.observe(vote.loss, state.step, rate)
-        self._warn(self._checks.after_update(self._probes.parameters_read))
-        return {
-            "loss": vote.loss, "grad_norm": vote.grad_norm, "clip_limit": update.clip_limit,
-            "loss_scale": vote.loss_scale, "learning_rate": rate, "terms": vote.terms,
-        }  # fmt: skip
+        healthy = objective.spikes.observe(vote.loss, vote.ballots[0].peak, doubtful, total_rate)
+        settled, ends_a_stretch = (
+            self.history.record(window, healthy),
+            objective.progress.observe(vote.loss, step, rate),
+        )
+        self._warn(checks.after_update(self._probes.parameters_read))
+        return Turn(objective.name, vote, update.clip_limit, rate, settled, ends_a_stretch)
 
-    def _loss_is_sound(self) -> bool:
+    def _loss_is_sound(self, objective: Objective, stretch_ended: bool) -> bool:
         """Question a loss that stays high, or that has collapsed. False when that took a rollback."""
-        objective, stretch_ended, self._stretch_ended = self.state.objective, self._stretch_ended, False
+        self.state.take_turn(objective)
         if objective.spikes.streak >= self.options.spike_steps:
             if not self._probe():
                 return False
@@ -214,7 +279,7 @@ class Engine:
         lasting, self.state.counters = policy.after_split(self.state.counters, plan.splits)
         if lasting := lasting and plan.general:
             plans = {name_of(own.loss): own.plan for own in window if own.plan != WHOLE and own.plan.general}
-            self._memory_plans |= plans
+            self._memory_plans, self._uneven = self._memory_plans | plans, True
         how = "with its activations in host memory" if plan.offload else f"in {plan.splits} parts"
         ending = "as every batch will be from now on" if lasting else "and nothing was lost"
         if not said_before:
@@ -239,7 +304,7 @@ class Engine:
             self.stop(failure, "it is frozen, so no snapshot holds it", "Load the frozen weights again.")
         decision, state.counters = policy.after_failure(
             state.counters, "failed update" if failure.torn else failure.cause, state.step, self.options,
-            failure.rollback_helps, failure.rates,
+            failure.rollback_helps, failure.rates, state.objective.name,
         )  # fmt: skip
         if decision.action == "skip":
             self.announce("skip", failure, "The update was skipped.")
@@ -292,6 +357,8 @@ class Engine:
             self.events.warn(topic, message)
 
     def announce(self, action: str, failure: Failure, remedy: str, step: int | None = None) -> Event:
+        if action in ROUTINE_ACTIONS and (name := self.state.objective.name) is not None:
+            failure = replace(failure, text=f"in the {name}'s loss, {failure.text}")
         event = failure.event(self.state.counters.attempt, self.state.step if step is None else step, action, remedy)
         self.events.record(event)
         return event
@@ -302,7 +369,8 @@ class Engine:
         """Take the state as it is now, after whatever the caller has loaded, as the first one to go back to."""
         if self.state.weights.is_lazy():
             raise InputError("the model has lazy modules; run one forward before the first step")
-        self._warn(self._checks.at_start())
+        for checks in self._checks.values():
+            self._warn(checks.at_start())
         self._start_history(trusted)
 
     def _start_history(self, trusted: bool = True) -> None:
@@ -316,7 +384,7 @@ class Engine:
     def state_loaded(self, last_attempt: int = 0) -> None:
         """The caller has loaded a saved state. Attempts go on from its own count, or from a later `last_attempt`."""
         self.state.counters = self.state.counters._replace(attempt=max(last_attempt, self.state.counters.attempt))
-        self._window, self._started = [], False
+        self._window, self._waiting, self._started = [], [], False
 
     def refill_budgets(self) -> None:
         self.state.counters = policy.refilled(self.state.counters)
@@ -331,20 +399,23 @@ class Engine:
             self.history.resync(damage.source)
             self.announce("resync", failure, explanations.RESYNCED.format(damage.source))
         self._checked_at = self.state.counters.attempt
-        return True
+        return not self.state.objective.swings or self._survives(self._probes.jumped_weights())
 
     def verify(self, final: bool = True) -> bool:
         """Check weights that no later step has vouched for. False when that took a rollback.
 
         `final` says that they are to be used, so a loss that is far above its best has no time left to come back.
         """
-        if self._window:
+        if self._window or self._waiting:
             raise RuntimeError("Guard.verify() was called in the middle of an accumulation window")
         if not self._started:
             self.start()
         self._checked_at = None
         self.history.edits.before_step()
-        sound = self._probe()
+        sound = True
+        for objective in self.state.objectives:
+            self.state.take_turn(objective)
+            sound = sound and self._probe()
         if final:  # also of the weights that a rollback has just brought back
             sound &= self._survives(self._watch.at_the_end())
         if verdict := lost_data.verdict(self.state.lost_samples.lost, self.state.lost_samples.offered):

@@ -1,9 +1,10 @@
-"""One rank's forward and backward passes over a window. No collective is called here."""
+"""One rank's forward and backward passes over a window."""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -59,12 +60,14 @@ class ForwardBackward:
         parts = self._runner.parts(micro_batch, None, self.precision) if share else []
         self._share += share
         for number, (positions, weight) in enumerate(parts, 1):
-            loss = self._runner.forward(micro_batch, positions, self.precision)
-            self._samples = max(self._samples, micro_batch.size if positions is None else len(positions))
-            self._note(loss, share * weight)
-            if before_last and number == len(parts):
-                before_last(len(self._losses) > 1)
-            self._runner.backward(loss, share * weight, self.loss_scale, self.accumulation)
+            # What forward does to the buffers, such as spectral norm's iteration, is to happen once for the batch.
+            with self._weights.buffers.preserved() if number < len(parts) else nullcontext():
+                loss = self._runner.forward(micro_batch, positions, self.precision)
+                self._samples = max(self._samples, micro_batch.size if positions is None else len(positions))
+                self._note(loss, share * weight)
+                if before_last and number == len(parts):
+                    before_last(len(self._losses) > 1)
+                self._runner.backward(loss, share * weight, self.loss_scale, self.accumulation)
         if before_last and not parts:
             before_last(bool(self._losses))
 

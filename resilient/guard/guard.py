@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +16,18 @@ from resilient.errors import InputError
 from resilient.guard.batches import Batch, LossFunction
 from resilient.guard.build import build_engine
 from resilient.guard.clipping import DEFAULT_CLIP
+from resilient.guard.hangs import HangWatch
 from resilient.guard.report import Report
 from resilient.guard.state.ema import EMA_DECAY
 from resilient.guard.state.registry import is_guards_own
+from resilient.guard.state.whole import parts_of_the_first_ranks, whole_on_the_first_rank
+from resilient.packing import pack
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 FORMAT = 1
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 
 class Guard:
@@ -35,8 +39,8 @@ class Guard:
     def __init__(
         self,
         accelerator: Accelerator,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        model: nn.Module | Mapping[str, nn.Module],
+        optimizer: Optimizers | Mapping[str, Optimizers],
         scheduler: Any = None,
         precision: str | None = None,
         *,
@@ -45,17 +49,19 @@ class Guard:
         loss_scale: Mapping[str, Any] | None = None,
         recovery: Mapping[str, Any] | None = None,
         folder: str | os.PathLike[str] | None = None,
+        state: Mapping[str, Any] | None = None,
     ) -> None:
-        self._engine = build_engine(
+        self._engine = engine = build_engine(
             accelerator, model, optimizer, scheduler, precision, clip, ema_decay, loss_scale, recovery,
-            None if folder is None else Path(folder),
+            None if folder is None else Path(folder), state,
         )  # fmt: skip
+        self._watch = HangWatch(engine.ranks, engine.options.hang_timeout_s) if engine.ranks.size > 1 else nullcontext()
         self._accelerator, self._accelerator_step = accelerator, accelerator.step
         accelerator.register_for_checkpointing(self)
 
     def step(
         self,
-        loss: LossFunction,
+        loss: LossFunction | Mapping[str, LossFunction],
         batch: Any,
         indices: Sequence[int] | None = None,
         *,
@@ -63,6 +69,7 @@ class Guard:
     ) -> Report:
         """Train on one micro-batch. `loss(model, batch)` may be called again, on any of the batch's samples.
 
+        Named losses run in the order given, and each updates the optimizer of its name.
         With `collate`, `batch` is a list of samples, and the loss gets `collate` of them or of some of them.
 
         Raises:
@@ -76,7 +83,8 @@ class Guard:
         described = Batch.of_samples(batch, collate, indices) if collate else Batch(batch, indices)
         described.quarantines = indices is not None
         accelerator, last = self._accelerator, self._closes_window()
-        report = self._engine.step(loss, described, last, accelerator.gradient_accumulation_steps)
+        with self._watch:
+            report = self._engine.step(loss, described, last, accelerator.gradient_accumulation_steps)
         if last and accelerator.trackers and accelerator.is_main_process:
             self._log(report)
         return report
@@ -86,20 +94,33 @@ class Guard:
 
         Returns False when they were broken, and have been rolled back.
         """
-        return self._engine.verify()
+        with self._watch:
+            return self._engine.verify()
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """A context in which the model holds the EMA, for validation or export."""
         return self._engine.state.ema.applied()
 
     def state_dict(self) -> dict[str, Any]:
-        """The guard's own state. `accelerator.save_state` stores it beside the model's and the optimizer's."""
-        return {"format": FORMAT, **self._engine.state.save(is_guards_own)}
+        """The guard's own state. `accelerator.save_state` stores it beside the model's and the optimizer's.
+
+        Under FSDP, call it on every rank: the first one's holds the whole EMA, and is the one to save.
+        """
+        own = self._engine.state
+        saved = own.save(is_guards_own)
+        if own.weights.sharded:
+            own.weights.reshard()
+            saved = whole_on_the_first_rank(pack(saved), own.shards(), self._engine.ranks).unpack()
+        return {"format": FORMAT, **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["format"] > FORMAT:
             raise InputError(f"this guard state has format {state['format']}; upgrade resilient to read it")
-        self._engine.state.load(is_guards_own, state)
+        own = self._engine.state
+        if own.weights.sharded:
+            own.ema.adopt()
+            state = parts_of_the_first_ranks(pack(state), own.shards(), self._engine.ranks).unpack()
+        own.load(is_guards_own, state)
         self._engine.state_loaded()
         self._accelerator_step = self._accelerator.step
 

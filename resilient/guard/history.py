@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
+import socket
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal
 
 import torch
 
 from resilient.guard.batches import MicroBatch
 from resilient.guard.layouts import Layout
+from resilient.guard.options import RecoveryOptions
 from resilient.guard.origin import KnownOrigin
 from resilient.guard.spikes import recent_loss
 from resilient.guard.state.edits import Edits
@@ -25,23 +28,51 @@ EVIDENCE = 6  # windows; one batch is too noisy to condemn the weights
 MOST_RECENT, RECENT_BYTES = 32, 2**28  # a collapse is a smaller change, and takes more batches to tell
 
 
+class Recent:
+    """One loss's batches that are kept for experiments."""
+
+    def __init__(self) -> None:
+        self.last_window: list[MicroBatch] = []
+        self.high_windows: deque[list[MicroBatch]] = deque(maxlen=EVIDENCE)  # of the present streak of high losses
+        self.batches: deque[MicroBatch] = deque(maxlen=MOST_RECENT)  # while the loss is above its best
+        self.healthy_batch: MicroBatch | None = None  # from the last healthy update
+
+    def keep(self, micro_batch: MicroBatch) -> None:
+        self.batches.append(micro_batch)
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(micro_batch.batch.data))
+        while len(self.batches) > max(EVIDENCE, RECENT_BYTES // max(size, 1)):
+            self.batches.popleft()
+
+    def state_replaced(self) -> None:
+        self.last_window = []
+        self.high_windows.clear()
+        self.batches.clear()
+
+
 class History:
     """Owns the snapshots and the recent windows. It decides nothing.
 
     Every public method but `record` is collective.
     """
 
-    def __init__(self, state: TrainState, strategy: Strategy, snapshots: SnapshotStore) -> None:
-        self._state, self._strategy, self._ranks, self.snapshots = state, strategy, strategy.ranks, snapshots
-        self.last_window: list[MicroBatch] = []
-        self.high_windows: deque[list[MicroBatch]] = deque(maxlen=EVIDENCE)  # of the present streak of high losses
-        self.recent_batches: deque[MicroBatch] = deque(maxlen=MOST_RECENT)  # while the loss is above its best
+    def __init__(self, state: TrainState, strategy: Strategy, options: RecoveryOptions, folder: Path | None) -> None:
+        self._state, self._strategy, self._ranks = state, strategy, strategy.ranks
+        folder, keepers = folder and folder / "snapshots", 1
+        if state.weights.sharded:  # each rank has a store of its own, and those on one machine share its memory
+            folder = folder and folder / str(self._ranks.rank)
+            keepers = max(Counter(self._ranks.gather(socket.gethostname())).values())
+        self.snapshots = SnapshotStore(options, folder, keepers)
+        self._recent = {objective: Recent() for objective in state.objectives}
         self.origins: dict[object, KnownOrigin] = {}  # found on this rank, by what the failure looked like
         self.frozen = FrozenWatch(state.weights)
-        self.healthy_batch: MicroBatch | None = None  # from the last healthy update
         self.layouts: dict[str, Layout] = {}  # confirmed on this rank, for a loss function's name
         self.edits = Edits(state.weights)
         self.failed_update: str | None = None  # why the last update was cut short on this rank
+
+    @property
+    def recent(self) -> Recent:
+        """Of the loss whose turn it is."""
+        return self._recent[self._state.objective]
 
     def start(self) -> None:
         """Forget all that came before the present state."""
@@ -52,57 +83,59 @@ class History:
 
     def _state_replaced(self) -> None:
         self._strategy.state_replaced()
-        self.high_windows.clear()
-        self.recent_batches.clear()
+        for recent in self._recent.values():
+            recent.state_replaced()
         self.edits.forget()
-        self.last_window, self.failed_update = [], None
+        self.failed_update = None
 
-    def record(self, window: list[MicroBatch], healthy: bool) -> None:
-        """An update has been made from `window`. Not collective."""
-        self.last_window = window
+    def record(self, window: list[MicroBatch], healthy: bool) -> bool:
+        """An update has been made from `window`. Returns whether it speaks for the earlier weights. Not collective."""
+        recent, objective = self.recent, self._state.objective
+        recent.last_window, progress = window, objective.progress
         self.edits.after_update()
-        progress = self._state.objective.progress
-        if progress.is_rising or (self.recent_batches and progress.losses):  # then until the stretch has been judged
-            self._keep_recent(window[0])
-        elif self.recent_batches:
-            self.recent_batches.clear()
+        if progress.is_rising or (recent.batches and progress.losses):  # then until the stretch has been judged
+            recent.keep(window[0])
+        elif recent.batches:
+            recent.batches.clear()
         if not healthy:
-            self.high_windows.append(window)
-            return
-        self.healthy_batch = next((micro_batch for micro_batch in window if micro_batch.share), self.healthy_batch)
-        if self._state.objective.spikes.settled:
-            self.snapshots.count_healthy_update()
-            self.high_windows.clear()
-
-    def _keep_recent(self, micro_batch: MicroBatch) -> None:
-        self.recent_batches.append(micro_batch)
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(micro_batch.batch.data))
-        while len(self.recent_batches) > max(EVIDENCE, RECENT_BYTES // max(size, 1)):
-            self.recent_batches.popleft()
+            recent.high_windows.append(window)
+            return False
+        recent.healthy_batch = next((micro_batch for micro_batch in window if micro_batch.share), recent.healthy_batch)
+        if settled := objective.spikes.settled:
+            recent.high_windows.clear()
+        return settled
 
     def find_damage(self, failing: bool = False) -> Damage | None:
         return self._strategy.check(failing, self.failed_update, self._trusted_tensor)
 
     def snapshot(self, trusted: bool = False) -> Snapshot | None:
         """Of a state in which no damage was found. Only a rank that keeps snapshots gets one."""
-        taken, objective = None, self._state.objective
-        if not (objective.spikes.streak or objective.progress.is_rising):
+        taken = None
+        if not any(objective.spikes.streak or objective.progress.is_rising for objective in self._state.objectives):
             self.frozen.all_is_well()
         if self._strategy.keeps_snapshots:
             with self._ranks.patiently():
                 taken = self.snapshots.take(self._state.step, self._state.packed(), trusted)
-        self._ranks.gather(None)  # the others wait here, where a slow disk is not taken for a hang
+        held = self._ranks.gather(
+            self.snapshots.steps
+        )  # the others wait here, where a slow disk is not taken for a hang
+        if self._state.weights.sharded:  # a snapshot is of use only if every rank has found room for its part
+            self.snapshots.keep_only(set.intersection(*held))
+            taken = taken if self._state.step in self.snapshots.steps else None
         self.snapshots.start_copy()
         return taken
 
-    def restore(self, saved: Packed | None, source: int = 0) -> None:
-        """Load on every rank the rewound state that `source` holds. It serves rollback, resync and resume."""
+    def restore(self, saved: Packed | None, source: int | None = None) -> None:
+        """Load on every rank the rewound state that the keepers of snapshots hold, or else `source` and its replica.
+
+        It serves rollback, resync and resume.
+        """
         self.snapshots.before_state_changes()
         live = self._state.packed(with_frozen=True).tensors
         self._state.load(is_rewound, self._strategy.receive(saved, live, source).unpack())
 
     def resync(self, source: int) -> None:
-        self.restore(self._state.packed(with_frozen=True) if self._ranks.rank == source else None, source)
+        self.restore(self._state.packed(with_frozen=True), source)
         self.edits.forget()
         self.failed_update = None
 
@@ -122,7 +155,7 @@ class History:
             saved = self.snapshots.on_disk(LATEST)
         if found := self._ranks.share(saved is not None):
             weights = self._state.weights
-            self._load_tensors(saved, {**weights.frozen(), damaged: weights.parameters[damaged]})
+            self._load_tensors(saved, {**weights.frozen(), damaged: weights.shared()[damaged]})
         return found and self.wrecked_frozen() is None
 
     def wrecked_frozen(self) -> str | None:
@@ -137,7 +170,7 @@ class History:
         """The model holds the last trusted weights. Yields their loss at the time; None if there are none."""
         weights, target, loss_then = self._state.weights, self._target(which), None
         if target:
-            loss_then = recent_loss(target.state.skeleton["level"])
+            loss_then = recent_loss(target.state.skeleton[self._state.objective.key("level")])
             if loss_then is None:
                 loss_then = self._state.objective.spikes.first_loss or 0.0
         if (loss_then := self._ranks.share(loss_then)) is None:
@@ -148,7 +181,7 @@ class History:
         live = {
             name: tensor.detach()
             for name, tensor in weights.can_change().items()
-            if name not in moved and not _is_a_mask(tensor)
+            if name not in moved and (name in weights.parameters or not _is_a_mask(tensor))
         }
         present = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
         self._load_tensors(target, live)
@@ -179,4 +212,4 @@ class History:
 
 
 def _is_a_mask(tensor: torch.Tensor) -> bool:
-    return not isinstance(tensor, torch.nn.Parameter) and bool(((tensor == 0) | (tensor == 1)).all())
+    return bool(((tensor == 0) | (tensor == 1)).all())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -49,7 +50,7 @@ class Incidents:
         return self.ranks.share(name, rank)
 
     def _write(self, attempt: int, micro_batch: MicroBatch, facts: dict[str, Any]) -> str | None:
-        """Weights that would pass the cap are left to a checkpoint."""
+        """Weights that are sharded, or would pass the cap, are left to a checkpoint."""
         assert self.root is not None
         folder = self.root / f"attempt-{attempt}-rank-{self.ranks.rank}"
         if folder.exists():
@@ -57,16 +58,17 @@ class Incidents:
         partial = folder.with_name(f".{folder.name}")
         batch = pack({"batch": micro_batch.batch.data, "rng": micro_batch.rng_state})
         weights = pack(self.state.weights.can_change())
+        needed = math.inf if self.state.weights.sharded else weights.nbytes
         try:
             record = {"format": FORMAT, **facts, "rank": self.ranks.rank, "inputs": to_json(batch.skeleton)}
             with optional_write(folder):
                 room = self.cap - self._used() - len(json.dumps(record)) - batch.nbytes - 2**16
                 if room < 0:
                     return None
-                record["weights"] = "weights.safetensors" if weights.nbytes <= room else self._newest_checkpoint()
+                record["weights"] = "weights.safetensors" if needed <= room else self._newest_checkpoint()
                 partial.mkdir(parents=True, exist_ok=True)
                 write_tensors(partial / "inputs.safetensors", batch.tensors, durable=False)
-                if weights.nbytes <= room:
+                if needed <= room:
                     write_tensors(partial / "weights.safetensors", weights.tensors, durable=False)
                 (partial / "incident.json").write_text(json.dumps(record))
                 partial.rename(folder)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from resilient.guard import rng
 from resilient.guard.batches import MicroBatch
@@ -25,7 +24,7 @@ class Part(NamedTuple):
 class LossRunner:
     """Owns nothing."""
 
-    def __init__(self, model: nn.Module, state: TrainState, device: torch.device) -> None:
+    def __init__(self, model: Any, state: TrainState, device: torch.device) -> None:
         self._model, self._state, self._device = model, state, device
 
     def forward(self, micro_batch: MicroBatch, positions: Sequence[int] | None, precision: str) -> Loss:

@@ -103,8 +103,8 @@ class OriginTracer(TorchDispatchMode):
         taints = [self._taints.get(_storage(t)) for t in tensors if _is_traced(t) and not _is_finite(t)]
         return _foremost(taint.foremost() for taint in taints if taint)
 
-    def origin_of_gradients(self, parameters: Iterable[nn.Parameter]) -> Origin | None:
-        origin = self.origin_of(parameter.grad for parameter in parameters)
+    def origin_of_gradients(self, gradients: Iterable[torch.Tensor]) -> Origin | None:
+        origin = self.origin_of(gradients)
         if origin and origin.phase != "backward":
             return replace(origin, detail=f"{origin.detail} {cures.MASKED_GRADIENT}")
         return origin

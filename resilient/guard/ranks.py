@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,11 +17,18 @@ import torch.distributed as dist
 T = TypeVar("T")
 BROADCAST_BYTES = 1 << 20  # smaller tensors are sent together, in a copy; a larger one is sent as it is
 ROLL_CALL_S = 2.0
-_made = itertools.count()
+LOST_PEER_WORDS = ("connection closed by peer", "connection reset by peer", "broken pipe")
 
 
 class PeerLost(RuntimeError):
     """A collective failed, because another rank has gone."""
+
+
+def raise_if_peer_lost(error: Exception) -> None:
+    """For an error from the user's forward or backward, which may hold collectives."""
+    text = str(error).lower()
+    if isinstance(error, PeerLost) or ("gloo" in text and any(words in text for words in LOST_PEER_WORDS)):
+        raise PeerLost(str(error)) from error
 
 
 def _stop_gloo_preempting() -> None:
@@ -43,7 +50,7 @@ class Ranks:
         self.alone = alone or not dist.is_initialized()
         self.rank, self.size = (0, 1) if self.alone else (dist.get_rank(group), dist.get_world_size(group))
         self.group: Any = None if self.alone else group or dist.group.WORLD
-        self._number = next(_made)
+        self.calling = False  # one of the guard's own collectives, as against one in the user's forward
         self.collectives_entered = 0  # a rank that has stalled has entered fewer collectives than those waiting for it
         self.heartbeats = 0  # signs of life between collectives
         self.patient = False  # waiting for the disk, or for ranks that may be busy with experiments
@@ -53,6 +60,19 @@ class Ranks:
     @property
     def first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def is_connected(self) -> bool:
+        return self.group in dist.distributed_c10d._world.pg_map
+
+    @property
+    def store(self) -> Any:
+        """The group's, for what must reach ranks that are not in a collective, or are in another one."""
+        return self.group.get_group_store()
+
+    def unique_key(self) -> str:
+        """To begin keys in the store with, which may still hold those from before a restart. Collective."""
+        return self.share(f"resilient/{uuid.uuid4().hex}")
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
@@ -68,12 +88,15 @@ class Ranks:
         return self.wait(collective, *arguments, **options)
 
     def wait(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        before, self.calling = self.calling, True
         try:
             return None if self.alone else collective(*arguments, **options)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "CUDA error" in str(error):
                 raise  # this rank's own fault, which surfaces late
             raise PeerLost(str(error)) from error
+        finally:
+            self.calling = before
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
         """Returns the work to wait for. SUM is the only reduction used, because gloo's MAX and MIN can drop a NaN."""
@@ -88,14 +111,14 @@ class Ranks:
     def share(self, value: T, source: int = 0) -> T:
         return self.gather(value if self.rank == source else None)[source]  # type: ignore[return-value]
 
-    def all_came(self, occasion: str) -> bool:
+    def all_came(self, key: str) -> bool:
         """Whether every rank calls this within a moment. Those that call it get the same answer, and no other waits.
 
         It goes through the store, since a collective would need the ranks that have no reason to call it.
         """
         if self.size == 1:
             return True
-        store, key = self.group.get_group_store(), f"resilient/{self._number}/{occasion}"
+        store = self.store
         deadline, count = time.monotonic() + ROLL_CALL_S, store.add(key, 1)
         while count < self.size and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from resilient.guard.events import Event
+from resilient.guard.vote import Vote
+
+
+class Turn(NamedTuple):
+    """One loss's update."""
+
+    name: str | None
+    vote: Vote
+    clip_limit: float | None
+    learning_rate: float
+    settled: bool  # it speaks for the weights before it
+    ends_a_stretch: bool
 
 
 @dataclass(frozen=True)
@@ -34,3 +48,19 @@ class Report:
             "train/loss_scale": self.loss_scale,
             "train/learning_rate": self.learning_rate,
         }
+
+
+def report_of(turns: Sequence[Turn], step: int, attempt: int, precision: str, events: tuple[Event, ...]) -> Report:
+    """Of named losses, the sum, the joint norm and the last one's rate. Each one's own numbers are among the terms."""
+    if not turns:
+        return Report(False, step, attempt, precision, events=events)
+    last, vote = turns[-1], turns[-1].vote
+    if last.name is None:
+        numbers = vote.loss, vote.grad_norm, last.clip_limit, vote.loss_scale, last.learning_rate
+        return Report(True, step, attempt, precision, *numbers, vote.terms, events)
+    terms: dict[str, float] = {}
+    for turn in turns:
+        own = {**turn.vote.terms, "loss": turn.vote.loss, "grad_norm": turn.vote.grad_norm}
+        terms.update({f"{turn.name}/{key}": value for key, value in own.items()})
+    loss, norm = sum(turn.vote.loss for turn in turns), math.hypot(*(turn.vote.grad_norm for turn in turns))
+    return Report(True, step, attempt, precision, loss, norm, None, vote.loss_scale, last.learning_rate, terms, events)

@@ -16,6 +16,7 @@ ABSURD_BATCH = 10.0  # a large batch must still stand out by this much
 WILD = 1e8  # a whole batch so far out is left out, until it proves to be the new level
 PEAK_JUMP, FIRST_PEAK = 1e7, 1e8  # a running statistic: against its last value, and when it has none
 HARD_MEMORY = 1000  # updates
+SWING = 1e3  # times the largest that an adversarial loss has been
 RAISED = 1.5  # times the rate
 # The keys are in users' checkpoints and never change. The attributes may be renamed.
 SAVED_KEYS = {
@@ -164,6 +165,42 @@ class SpikeDetector:
         for key, attribute in SAVED_KEYS.items():
             if key in state:  # format 1 began with fewer
                 setattr(self, attribute, copy(state[key]))
+
+
+class SwingingLoss(SpikeDetector):
+    """For a loss whose target other losses move, as in a GAN. It is high only far outside all that it has been.
+
+    A size counts once it is `REFRESH` updates old, so that an explosion cannot raise its own ceiling.
+    """
+
+    def reset(self) -> None:
+        super().reset()
+        self.reach = 1.0
+
+    def bounds(self) -> tuple[float, float]:
+        reach = max(self.reach, abs(self.first_loss or 0.0))
+        return self.center, self.tolerance * SWING * reach if self.count else math.inf
+
+    @property
+    def settled(self) -> bool:
+        return not self.streak
+
+    def limits(self) -> Limits:
+        limits = super().limits()
+        return replace(limits, scale=max(limits.scale, self.tolerance * self.reach))
+
+    def observe(self, loss: float, peak: float, doubtful: bool = False, rate: float = 0.0) -> bool:
+        healthy = super().observe(loss, peak, doubtful, rate)
+        if len(self.losses) > REFRESH:
+            self.reach = max(self.reach, abs(self.losses[-REFRESH - 1]))
+        return healthy
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "reach": self.reach}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.reach = state["reach"]
 
 
 def _deviation(history: list[float]) -> float:

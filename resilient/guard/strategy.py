@@ -40,11 +40,15 @@ class Strategy(Protocol):
 
     ranks: Ranks
 
+    @property
+    def coupled(self) -> bool:
+        """Whether the present loss may call collectives of its own."""
+
     def prepare(self) -> None:
         """Get ready for the parameters that are now trained."""
 
-    def begin(self, precision: str, loss_scale: float, accumulation: int) -> None:
-        """Start a window."""
+    def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
+        """Start a window. `uneven` says that the ranks may run their micro-batches in different ways."""
 
     def backward(self, micro_batch: MicroBatch, last: bool) -> None:
         """Add a micro-batch's gradients. An exception is kept for the vote."""
@@ -58,10 +62,11 @@ class Strategy(Protocol):
     def commit(self, vote: Vote) -> None:
         """Keep what the window's forwards did to the buffers, and give the gradients their final size."""
 
-    def trials(self, healthy: MicroBatch | None) -> AbstractContextManager[RunTrial]:
+    def trials(self, together: bool = False) -> AbstractContextManager[RunTrial]:
         """Within it, each rank may run as many trials as it needs, or none.
 
-        Where forward holds collectives, the ranks take turns, and the idle ones run their `healthy` batch.
+        The loss's own collectives are imitated, so that a NaN stays on its rank and a batch may have any size. They
+        are real if all ranks run the same trials `together`. Under FSDP, the idle ranks serve their shards.
         """
 
     def check(self, failing: bool, failed_update: str | None, trusted: TrustedTensor) -> Damage | None:
@@ -74,5 +79,8 @@ class Strategy(Protocol):
     def keeps_snapshots(self) -> bool:
         """Whether this rank holds copies of the state."""
 
-    def receive(self, saved: Packed | None, live: Mapping[str, torch.Tensor], source: int = 0) -> Packed:
-        """Bring a copy from the rank that holds it to every rank, into the `live` tensors where they fit."""
+    def receive(self, saved: Packed | None, live: Mapping[str, torch.Tensor], source: int | None = None) -> Packed:
+        """Bring a copy to every rank, into the `live` tensors where they fit.
+
+        It comes from the ranks that keep snapshots, or else from `source` and the rest of its replica.
+        """

@@ -1,4 +1,4 @@
-"""Runs trials on this rank's own model. No collective is called here."""
+"""Runs trials on this rank's own model."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from resilient.guard.exceptions import release
 from resilient.guard.loss_runner import LossRunner
 from resilient.guard.observers import Denominators, ParametersRead, WithoutRandomness
 from resilient.guard.origin_tracer import OriginTracer
-from resilient.guard.state.registry import TrainState
+from resilient.guard.own_gradients import OwnGradients
+from resilient.guard.ranks import raise_if_peer_lost
+from resilient.guard.state.weights import Weights
 from resilient.guard.sticky_errors import raise_if_sticky
 from resilient.guard.trials import Outcome, Trial
 from resilient.packing import tensors_in
-
-GRADIENT_ENTRIES = 1021  # of each parameter; a prime, so that the stride does not keep to one column
 
 
 class TrialRunner:
     """Owns nothing. A trial leaves the random state as it was, the buffers as last saved, and no gradient."""
 
-    def __init__(self, runner: LossRunner, state: TrainState, device: torch.device) -> None:
-        self._runner, self._weights, self._device = runner, state.weights, device
+    def __init__(self, runner: LossRunner, weights: Weights, gradients: OwnGradients, device: torch.device) -> None:
+        self._runner, self._weights, self._gradients, self._device = runner, weights, gradients, device
 
     def run(self, trial: Trial, accumulation: int) -> Outcome:
         outcome, drew_on_the_host = self._run(trial, accumulation)
@@ -41,7 +41,7 @@ class TrialRunner:
     def _run(self, trial: Trial, accumulation: int) -> tuple[Outcome, bool]:
         weights, rng_state = self._weights, rng.capture(self._device)
         outcome = Outcome(len(trial.micro_batch.kept if trial.positions is None else trial.positions))
-        weights.clear_gradients()
+        self._gradients.clear()
         rng.restore(trial.micro_batch.rng_state, self._device)
         host_state = rng.host_position() if trial.comparable else None
         tracer = OriginTracer(weights.module_names, weights.shared()) if trial.traced else None
@@ -58,10 +58,11 @@ class TrialRunner:
                     self._measure(trial, accumulation, outcome, tracer)
         except Exception as error:
             raise_if_sticky(error)
+            raise_if_peer_lost(error)
             outcome.error, outcome.module = error, release(error, weights.module_names)
             outcome.origin = tracer.origin_of_error(error, outcome.module) if tracer else None
         drew_on_the_host = trial.comparable and rng.host_position() != host_state
-        weights.clear_gradients()
+        self._gradients.clear()
         weights.buffers.put_back()
         rng.restore(rng_state, self._device)
         return outcome, drew_on_the_host
@@ -83,9 +84,9 @@ class TrialRunner:
         outcome.loss /= count or 1
         if tracer:
             statistics = self._weights.buffers.named(self._weights.buffers.statistics).values()
-            outcome.origin = tracer.origin_of_gradients(self._weights.trained.values()) or tracer.origin_of(statistics)
+            outcome.origin = tracer.origin_of_gradients(self._gradients.suspects()) or tracer.origin_of(statistics)
         if trial.loss_scale is not None:
-            outcome.grad_norm = float(self._weights.unscaled_norm(trial.loss_scale) or 0)
+            outcome.grad_norm = self._gradients.norm(trial.loss_scale)
         if (peak := self._weights.buffers.peak()) is not None:
             outcome.peak = float(peak)
 
@@ -98,20 +99,23 @@ class TrialRunner:
         outcome.loss, outcome.counted = float(loss.mean().detach()), loss.count is not None
         outcome.denominators = seen.last_first() if loss.count is None else [float(loss.count)]
         outcome.computed = seen.from_the_data() if loss.count is None else set()
-        outcome.parameters_read = {name for name, p in self._weights.trained.items() if read.has_read(p)}
+        trained, gradients = self._weights.in_turn, self._gradients
+        outcome.parameters_read = {name for name, p in trained.items() if read.has_read(gradients.in_forward(p))}
         outcome.spread = _spread(output[0]) if output else 0.0
         if trial.loss_scale is not None:
-            outcome.gradient = torch.cat([_some_entries(p) for p in self._weights.trained.values()])
+            outcome.gradient = gradients.entries()
             outcome.grad_norm = float(outcome.gradient.norm())
 
     @contextmanager
     def _last_output(self) -> Iterator[list[torch.Tensor]]:
         """Collects that of the last module with trained parameters of its own."""
-        trained = set(map(id, self._weights.trained.values()))
+        trained = set(map(id, self._weights.in_turn.values()))
+        modules = self._weights.models.named_modules().values()
+        owners = {id(own) for own in modules if not trained.isdisjoint(map(id, own.parameters(recurse=False)))}
         output: list[torch.Tensor] = []
 
         def note(module: nn.Module, _: object, result: object) -> None:
-            if not trained.isdisjoint(map(id, module.parameters(recurse=False))):
+            if id(module) in owners:
                 output[:] = [tensor.detach() for tensor in tensors_in(result) if tensor.is_floating_point()][:1]
 
         with register_module_forward_hook(note):
@@ -122,16 +126,6 @@ def _spread(output: torch.Tensor) -> float:
     """The deviation along the first axis that has several entries, which is the samples' or else the positions'."""
     axis = next((axis for axis, length in enumerate(output.shape) if length > 1), None)
     return 0.0 if axis is None else float(output.float().var(axis).mean().sqrt())
-
-
-def _some_entries(parameter: nn.Parameter) -> torch.Tensor:
-    count = min(parameter.numel(), GRADIENT_ENTRIES)
-    if parameter.grad is None or not count:
-        return torch.zeros(count, dtype=torch.float64)
-    places = torch.arange(count, device=parameter.device) * parameter.numel() // count
-    entries = parameter.grad.to_dense().flatten()[places].cpu()
-    real = entries.real + entries.imag if entries.is_complex() else entries
-    return real.double() * math.sqrt(parameter.numel() / count)
 
 
 @contextmanager

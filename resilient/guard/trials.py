@@ -25,6 +25,7 @@ class Trial:
     loss_scale: float | None = None  # with one, backward is run too
     traced: bool = False
     comparable: bool = False  # in one forward and without randomness, and with the last fields of its Outcome
+    alone: bool = False  # the loss's own collectives bring zeros from the other ranks
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Outcome:
     grad_norm: float = 0.0
     error: Exception | None = None
     module: str | None = None  # that raised
+    onset: float | None = None  # of a window, where failures spread: it began on the rank where this is lowest
     origin: Origin | None = None  # of a traced trial's failure
     gradient: torch.Tensor | None = None  # some entries of each parameter's, scaled to stand for all of them
     denominators: list[float] = field(default_factory=list)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from resilient.guard.exceptions import is_out_of_memory
 from resilient.guard.origin import Origin
 from resilient.guard.origin_tracer import OriginTracer
+from resilient.guard.shards import local
 from resilient.guard.state.registry import TrainState
 from resilient.guard.vote import Vote
 
@@ -27,7 +28,7 @@ def apply_update(state: TrainState, vote: Vote, traced: bool) -> Update:
     weights, objective = state.weights, state.objective
     if not math.isfinite(vote.grad_norm):
         return Update(failure="the gradient was spoilt between the ranks")
-    trained = list(weights.trained.values())
+    trained = list(weights.in_turn.values())
     tracer = OriginTracer(weights.module_names, weights.shared()) if traced else None
     try:
         limit = objective.clip_gradients(weights.module, trained, vote.grad_norm, vote.loss)
@@ -38,5 +39,5 @@ def apply_update(state: TrainState, vote: Vote, traced: bool) -> Update:
         if not is_out_of_memory(error):
             raise
         return Update(failure=OUT_OF_MEMORY)
-    origin = tracer.origin_of(trained) if tracer else None
+    origin = tracer.origin_of(map(local, trained)) if tracer else None
     return Update(limit, origin=origin and replace(origin, phase="update"))

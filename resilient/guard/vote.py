@@ -34,8 +34,12 @@ class Ballot(NamedTuple):
     offered: float  # samples in the window
     used: float
     unweighed: float  # a micro-batch lacks samples, and nobody knows yet how its loss weighs them
+    collectives: float = 0.0  # the loss's own, as a `Coupling`
+    out_of_step: float = 0.0  # it broke off, since its collectives would not have matched the others'
 
     def fails(self, limits: Limits) -> bool:
+        if self.out_of_step:
+            return bool(self.failed_update)
         if (
             self.raised
             or self.failed_update
@@ -46,7 +50,7 @@ class Ballot(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """The last fields of a ballot, which the engine fills in."""
+    """The fields of a ballot that the engine fills in."""
 
     failed_update: bool = False
     has_messages: bool = False
@@ -98,5 +102,10 @@ class Vote:
     def suspects(self, limits: Limits) -> list[int]:
         return [rank for rank, ballot in enumerate(self.ballots) if ballot.fails(limits)]
 
+    @property
+    def out_of_step(self) -> bool:
+        return any(ballot.out_of_step for ballot in self.ballots)
+
     def passes(self, limits: Limits) -> bool:
-        return self.weight > 0 and not self.suspects(limits) and not any(ballot.unweighed for ballot in self.ballots)
+        unsettled = any(ballot.unweighed or ballot.out_of_step for ballot in self.ballots)
+        return self.weight > 0 and not unsettled and not self.suspects(limits)

@@ -10,7 +10,7 @@ from rig import Rig, mse, same, spoilt
 from simulated import DEVICE, kernels, native
 from torch import nn
 
-from resilient.guard.strategies import reducer
+from resilient.guard.state import weights as weights_module
 
 WIDTH, LAYERS = 512, 8
 BUCKET = 4 * WIDTH * (WIDTH + 1)  # bytes: one layer
@@ -125,7 +125,7 @@ def test_a_batch_that_does_not_fit_gives_the_same_update(size, accumulation, opt
 
 def longer_than_dot_allows(longest):
     kernels.quirks.longest_dot = longest
-    reducer.LONGEST_DOT, real = longest, reducer.LONGEST_DOT
+    weights_module.LONGEST_DOT, real = longest, weights_module.LONGEST_DOT
     rig = Rig(partial(deep, width=32), optimizer=FUSED)
     return real, [report.applied for report in rig.train(2)], rig.actions()
 

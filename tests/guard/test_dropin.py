@@ -133,7 +133,10 @@ def test_the_ema_follows_its_formula_in_fp32_with_huge_or_bf16_weights(dtype):
 
 def refusals():
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    def tensor_parallel():
+        return parallelize_module(Net(), init_device_mesh("cpu", (2,)), {"embed": ColwiseParallel()})
 
     def why(make, optimizer=lambda net: torch.optim.SGD(net.parameters(), 0.1), prepare=True, **options):
         accelerator, net = Accelerator(cpu=True), make()
@@ -143,9 +146,9 @@ def refusals():
 
     engine = type("DeepSpeedEngine", (Net,), {})
     return [
-        why(lambda: fully_shard(Net(), mesh=init_device_mesh("cpu", (2,))), prepare=False),
+        why(tensor_parallel, prepare=False),
         why(engine),
-        why(Net, lambda net: [torch.optim.SGD([p], 0.1) for p in net.parameters()]),
+        why(Net, state={"teacher": 3}),
         why(Net, lambda net: torch.optim.LBFGS(net.parameters())),
         why(Net, lambda net: torch.optim.SGD(Net().parameters(), 0.1)),
         why(Net, prepare=False),
@@ -156,7 +159,7 @@ def refusals():
 
 
 def test_what_it_cannot_protect_is_refused_with_the_reason():
-    reasons = ["FSDP", "DeepSpeed", "more than one optimizer", "LBFGS", "outside the model", "accelerator.prepare"]
+    reasons = ["tensor parallelism", "DeepSpeed", "state_dict()", "LBFGS", "outside the model", "accelerator.prepare"]
     reasons += ["did you mean zclip", "recovery.max_skips must be at least 1", "no bf16"]
     for expected, message in zip(reasons, on_ranks(2, refusals)[0], strict=True):
         assert expected in message

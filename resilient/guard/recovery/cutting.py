@@ -30,9 +30,9 @@ class Comparison:
         """`rounding` is the relative error that the weights' own type causes."""
         self._run, self._rounding = run, rounding
 
-    def run(self, batch: MicroBatch, positions: Sequence[int], backward: bool = True) -> Outcome:
+    def run(self, batch: MicroBatch, positions: Sequence[int], backward: bool = True, alone: bool = False) -> Outcome:
         scale = 1.0 if backward else None
-        return self._run(Trial(replace(batch, plan=WHOLE), "fp32", positions, scale, comparable=True))
+        return self._run(Trial(replace(batch, plan=WHOLE), "fp32", positions, scale, comparable=True, alone=alone))
 
     def agree(self, whole: Outcome, parts: Sequence[Outcome], weights: Sequence[float], tolerance: float) -> bool:
         """Whether the weighted sum of the parts gives the whole's loss, and its gradient if it has one."""

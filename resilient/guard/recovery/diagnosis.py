@@ -21,7 +21,7 @@ from resilient.guard.origin import KnownOrigin, Origin
 from resilient.guard.origin_tracer import origin_of_traceback
 from resilient.guard.recovery.bisection import bisect, is_most
 from resilient.guard.recovery.cutting import Comparison, find_layout
-from resilient.guard.recovery.splitting import find_splits, find_weighting
+from resilient.guard.recovery.splitting import GATHERED, depends_on_other_ranks, find_splits, find_weighting
 from resilient.guard.spikes import WILD, Limits
 from resilient.guard.trials import Outcome, RunTrial, Symptom, Trial
 from resilient.packing import tensors_in
@@ -63,6 +63,7 @@ class Finding:
     plan: MemoryPlan = WHOLE  # of a lack of memory: the way that fits
     layout: Layout | None = None
     obstacle: str = ""  # why the batch could not be taken apart
+    onset: float | None = None  # of a failure that did not recur, where it may have been caught from another rank
     most_fail: bool = False  # each on its own
     wild: bool = False  # the whole batch is so far out that it is left out, though it is finite
     positions: list[int] = field(default_factory=list)  # to leave out
@@ -88,6 +89,7 @@ class Conditions:
     layouts: Mapping[str, Layout]  # confirmed earlier, for a loss function's name
     origins: Mapping[object, KnownOrigin]  # found earlier, by what the failure looked like
     blown_up: bool  # the weights have been getting worse or larger
+    coupled: bool = False  # the loss may call collectives
 
 
 @dataclass
@@ -110,8 +112,15 @@ def diagnose(window: list[MicroBatch], seen: Outcome, conditions: Conditions, ru
         error = describe(seen.error) if seen.error else ""
         kind: Kind = "model" if is_bug else "transient"
         origin = origin_of_traceback(seen.error, seen.module) if seen.error else None
-        findings = [Finding(kind, symptom, conditions.rank, 0, error, seen.loss, seen.module, origin)]
+        findings = [Finding(kind, symptom, conditions.rank, 0, error, seen.loss, seen.module, origin, onset=seen.onset)]
     return Diagnosis(findings, questions.error, questions.origins)
+
+
+def where_it_began(findings: list[Finding]) -> list[Finding]:
+    """Of all ranks' findings, those that a collective did not just bring from another rank."""
+    onsets = [finding.onset for finding in findings if finding.onset is not None]
+    recurring = [finding for finding in findings if finding.onset is None]
+    return recurring or [finding for finding in findings if finding.onset == min(onsets)]
 
 
 class _Questions:
@@ -175,7 +184,11 @@ class _Questions:
         obstacle = NO_LAYOUT
         if self._find_layout(batch):
             splits = find_splits(batch, lambda split: self._try(split, split.kept))
-            plan = find_weighting(batch, splits, self.comparison, self.conditions.batch_norm) if splits else ""
+            plan: MemoryPlan | str = ""
+            if splits and self.conditions.coupled and depends_on_other_ranks(batch, splits, self.comparison):
+                plan = GATHERED
+            elif splits:
+                plan = find_weighting(batch, splits, self.comparison, self.conditions.batch_norm)
             if isinstance(plan, MemoryPlan):
                 return replace(finding, kind="memory", plan=plan)
             obstacle = plan

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from resilient.errors import InputError
 from resilient.guard.cures import dtype_name
+from resilient.guard.objective import Objective
+from resilient.guard.ranks import Ranks
+from resilient.guard.shards import local
 from resilient.guard.state.checksums import checksums, read_scalars
-from resilient.guard.state.registry import TrainState
-from resilient.guard.state.weights import OUTSIDE_PARAMETERS
+from resilient.guard.state.models import OUTSIDE
+from resilient.guard.state.weights import Weights
 
 Warnings = Iterator[tuple[str, str]]
 HUGE = 1e8
@@ -24,19 +28,36 @@ HALF = (torch.float16, torch.bfloat16)
 class LearningChecks:
     """Owns the list of parameters that have had no gradient yet, and the checksums from the start."""
 
-    def __init__(self, state: TrainState) -> None:
-        self._weights, self._objective = state.weights, state.objective
+    def __init__(self, weights: Weights, objective: Objective, ranks: Ranks) -> None:
+        self._weights, self._objective, self._ranks = weights, objective, ranks
         self._updates = self._at_rate_zero = 0
         self._waiting: set[str] = set()
-        self._given_zeros: set[str] = set()
+        self._reached: set[str] = set()  # by a gradient, be it of zeros
         self._checksums: dict[str, int] = {}
         self._highest_rate = 0.0
 
+    @property
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return self._weights.trained_by[self._objective]
+
+    def _largest(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
+        return self._of_the_whole(read_scalars({name: _largest(local(t)) for name, t in tensors.items()}), np.max)
+
+    def _checksums_of(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        return self._of_the_whole(checksums(self._weights.values(tensors)), sum)
+
+    def _of_the_whole(self, own: dict[str, Any], combine: Callable[[list[Any]], Any]) -> dict[str, Any]:
+        """A shard says little about its tensor, and every rank must come to the same finding."""
+        if not self._weights.sharded:
+            return own
+        shards = self._ranks.gather(own)
+        return {name: combine([shard[name] for shard in shards if name in shard]) for name in own}
+
     def at_start(self) -> Warnings:
-        trained = self._weights.trained
-        self._updates, self._waiting, self._given_zeros = 0, set(trained), set()
-        self._checksums = checksums(trained)
-        largest = read_scalars({name: _largest(p) for name, p in trained.items() if p.numel()})
+        trained = self._trained
+        self._updates, self._reached = 0, set()
+        self._waiting = {name for name, p in trained.items() if self._expects_a_gradient(name, p)}
+        self._checksums, largest = self._checksums_of(trained), self._largest(trained)
         if huge := [name for name, size in largest.items() if not size < HUGE]:
             size = largest[huge[0]]
             values = f"values up to {size:.3g}" if math.isfinite(size) else f"non-finite values ({size})"
@@ -59,16 +80,22 @@ class LearningChecks:
                     f"divide by 0. {cure}"
                 )  # fmt: skip
 
+    def _expects_a_gradient(self, name: str, parameter: nn.Parameter) -> bool:
+        """A layer that was replaced stays in the optimizer. In a critic's last bias, real and fake cancel out."""
+        if self._objective.swings and (parameter.numel() == 1 or not parameter.requires_grad):
+            return False
+        return not name.startswith(f"{OUTSIDE}.")
+
     def before_update(self) -> Warnings:
         """While the gradients are there. It reads from the device only for parameters that have had none yet."""
         self._updates += 1
         if self._updates == 1:
             yield from self._left_out_of_the_optimizer()
         if self._waiting and self._updates <= UNUSED:
-            gradients = {name: self._weights.trained[name].grad for name in self._waiting}
-            sizes = read_scalars({name: _largest(g) for name, g in gradients.items() if g is not None})
+            gradients = {name: self._trained[name].grad for name in self._waiting}
+            sizes = self._largest({name: gradient for name, gradient in gradients.items() if gradient is not None})
             self._waiting -= {name for name, size in sizes.items() if size}
-            self._given_zeros |= sizes.keys()
+            self._reached |= sizes.keys()
         rate = self._objective.total_rate
         self._highest_rate, self._at_rate_zero = max(self._highest_rate, rate), (self._at_rate_zero + 1) * (rate == 0)
         if self._at_rate_zero == STUCK_RATE:
@@ -86,7 +113,7 @@ class LearningChecks:
         """`parameters_read` runs a trial on all ranks, and names the parameters that forward uses."""
         if self._updates % STUCK_RATE == 0:
             yield from self._added_to_the_model()
-        if self._updates == CUT_OFF and (without := self._waiting - self._given_zeros):
+        if self._updates == CUT_OFF and (without := self._waiting - self._reached):
             cut_off = without & parameters_read()
             self._waiting -= cut_off
             if cut_off:
@@ -96,12 +123,12 @@ class LearningChecks:
                 )  # fmt: skip
         elif self._updates == UNCHANGED and self._objective.total_rate > 0:
             yield from self._unchanged()
-        elif self._updates == ZERO_GRADIENT and (zero := self._not_routed(self._waiting & self._given_zeros)):
+        elif self._updates == ZERO_GRADIENT and (zero := self._not_routed(self._waiting & self._reached)):
             yield "zero gradient", (
                 f"The gradient of {_listed(zero)} has been exactly zero for {ZERO_GRADIENT} updates. Look for two "
                 "layers in a row that start at zero, dead units, round() or sign(), or a loss weight of 0."
             )  # fmt: skip
-        elif self._updates == UNUSED and (unused := self._not_routed(self._waiting - self._given_zeros)):
+        elif self._updates == UNUSED and (unused := self._not_routed(self._waiting - self._reached)):
             yield "unused", (
                 f"Forward has not used {_listed(unused)} in {UNUSED} updates, so there has been no gradient. That is "
                 "right only for a part that is spare, or that rare batches use."
@@ -114,9 +141,6 @@ class LearningChecks:
     def _left_out_of_the_optimizer(self) -> Warnings:
         weights = self._weights
         own = set(map(id, weights.parameters.values()))
-        held = [p for group in self._objective.parameter_groups for p in group["params"]]
-        if any(id(p) not in own and p.grad is not None for p in held):
-            raise InputError(f"Guard cannot protect this yet: {OUTSIDE_PARAMETERS}")
         if missing := [n for n, p in weights.parameters.items() if p.grad is not None and n not in weights.trained]:
             yield "not in the optimizer", (
                 f"The optimizer does not hold {_listed(missing)}, so the gradient there is never used. Make the "
@@ -141,8 +165,9 @@ class LearningChecks:
 
     def _unchanged(self) -> Warnings:
         moving = [p for group in self._objective.parameter_groups if group["lr"] != 0 for p in group["params"]]
-        candidates = {name: p for name, p in self._named(moving) if name not in self._waiting}
-        same = [name for name, total in checksums(candidates).items() if total == self._checksums.get(name)]
+        learning = self._reached - self._waiting
+        candidates = {name: p for name, p in self._named(moving) if name in learning}
+        same = [name for name, total in self._checksums_of(candidates).items() if total == self._checksums.get(name)]
         if len(same) < len(candidates):  # in fp32, a few may rightly have a gradient that is next to nothing
             same = [name for name in same if candidates[name].dtype in HALF]
         if same:
@@ -155,7 +180,7 @@ class LearningChecks:
 
     def _not_routed(self, names: set[str]) -> set[str]:
         """Without the experts, heads or layers whose like has had a gradient: the model chooses among those."""
-        trained = self._weights.trained
+        trained = self._trained
         busy = {form for name in trained if name not in self._waiting for form in self._forms(name)}
         return {name for name in names if busy.isdisjoint(self._forms(name))}
 

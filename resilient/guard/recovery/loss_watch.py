@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from resilient.guard.events import EventLog, Failure
 from resilient.guard.history import History
+from resilient.guard.objective import Objective
 from resilient.guard.progress import Stretch
 from resilient.guard.recovery.divergence import is_due, judge_rise
 from resilient.guard.recovery.probes import Probes
@@ -18,18 +19,23 @@ class LossWatch:
 
     def __init__(self, state: TrainState, history: History, probes: Probes, events: EventLog) -> None:
         self._state, self._history, self._probes, self._events = state, history, probes, events
-        self._objective = state.objective
+
+    @property
+    def _objective(self) -> Objective:
+        return self._state.objective
 
     def divergence(self) -> Failure | None:
         """Judge the present streak of high losses, or else the last window."""
-        history = self._history
-        windows = [*history.high_windows] or [history.last_window]
-        history.high_windows.clear()
+        recent = self._history.recent
+        windows = [*recent.high_windows] or [recent.last_window]
+        recent.high_windows.clear()
         return self._probes.divergence([micro_batch for window in windows for micro_batch in window])
 
     def after_stretch(self) -> Failure | None:
         """A collapse, if the stretch that has just ended shows one."""
         progress = self._objective.progress
+        if self._objective.swings:
+            return None
         if progress.at_its_best:
             self._history.snapshots.mark_best()
         if progress.first_above is None or progress.last is None:
@@ -42,7 +48,7 @@ class LossWatch:
     def at_the_end(self) -> Failure | None:
         progress = self._objective.progress
         stretch = progress.present(self._state.step, self._objective.learning_rate * self._state.counters.lr_scale)
-        if stretch is None:
+        if stretch is None or self._objective.swings:
             return None
         self._events.withdraw(ABOVE_ITS_BEST)
         if message := self._doubt_after_rollbacks(stretch):

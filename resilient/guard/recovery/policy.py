@@ -32,13 +32,17 @@ def before_update(counters: Counters, scheduled_rate: float) -> Counters:
     return counters._replace(lr_scale=counters.rate_ceiling / scheduled_rate)
 
 
-def after_update(counters: Counters, step: int, options: RecoveryOptions, count: float = 0.0) -> Counters:
-    """`count` is a rank's mean count, if the loss is a pair (total, count)."""
+def after_update(
+    counters: Counters, step: int, options: RecoveryOptions, count: float = 0.0, loss: str | None = None
+) -> Counters:
+    """`count` is a rank's mean count, if the loss is a pair (total, count). `loss` is its name, if it has one."""
     refilled = step >= counters.failure_step + options.refill_steps
     return counters._replace(
         highest_step=max(step, counters.highest_step),
         failed_attempts=0 if step > counters.highest_step else counters.failed_attempts,
-        skips=0,
+        skips=0
+        if counters.skipped_loss in (None, loss)
+        else counters.skips,  # a sound critic hides no failing generator
         escalation=0 if refilled else counters.escalation,
         typical_count=2.0 ** round(math.log2(count)) if count else counters.typical_count,
     )
@@ -46,7 +50,7 @@ def after_update(counters: Counters, step: int, options: RecoveryOptions, count:
 
 def after_failure(
     counters: Counters, cause: str, step: int, options: RecoveryOptions, rollback_helps: bool = True,
-    rates: tuple[float, float] | None = None,
+    rates: tuple[float, float] | None = None, loss: str | None = None,
 ) -> tuple[Decision, Counters]:  # fmt: skip
     """Decide about a failure that no redo could mend.
 
@@ -64,7 +68,7 @@ def after_failure(
     if hopeless and (cause == "memory" or counters.highest_step):
         patience = PATIENCE * options.max_skips
     if counters.skips + 1 < patience:
-        return Decision("skip"), counters._replace(skips=counters.skips + 1)
+        return Decision("skip"), counters._replace(skips=counters.skips + 1, skipped_loss=loss)
     if hopeless:
         return Decision("stop", why=f"{patience} attempts in a row failed"), counters
     return _rollback(counters, cause, step, options, rates)

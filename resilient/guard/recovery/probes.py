@@ -26,17 +26,17 @@ class Probes:
 
     def only_present_weights_fail(self, own: Sequence[MicroBatch], precision: str, loss_scale: float) -> bool:
         """Whether each rank's `own` micro-batches pass on the trusted weights, and still fail on the present ones."""
-        with self._history.trusted_weights() as loss_then, self._strategy.trials(self._history.healthy_batch) as run:
+        with self._history.trusted_weights() as loss_then, self._strategy.trials() as run:
             passed = loss_then is not None and not any(
                 run(Trial(batch, precision, loss_scale=1.0)).symptom(Limits()) for batch in own
             )
-        with self._strategy.trials(self._history.healthy_batch) as run:
+        with self._strategy.trials() as run:
             proven = passed and all(run(Trial(b, precision, loss_scale=loss_scale)).symptom(Limits()) for b in own)
         return all(self._strategy.ranks.gather(proven))
 
     def divergence(self, batches: Sequence[MicroBatch]) -> Failure | None:
         """A failure if the loss on `batches` is high through the model's own fault."""
-        state, healthy = self._state, self._history.healthy_batch
+        state, healthy = self._state, self._history.recent.healthy_batch
         base, ceiling = state.objective.spikes.bounds()
         state.weights.buffers.save()
         now = self._mean_loss(batches)
@@ -63,6 +63,14 @@ class Probes:
         incident = self._incidents.save("diverged", 0, batches[-1], text, state.precision.name, 1.0)
         return Failure("diverged", text, incident=incident)
 
+    def jumped_weights(self) -> Failure | None:
+        """Where the losses swing, they cannot show a wrecked update, but the weights can."""
+        names = self._strategy.ranks.gather(self._history.edits.jumped())
+        if (name := next(filter(None, names), None)) is None:
+            return None
+        text = f"{name} has become many times larger in one step"
+        return Failure("diverged", text, module=name.rpartition(".")[0] or None)
+
     def wrecked_frozen(self, usual_loss: float, loss: float) -> Failure | None:
         if (name := self._history.wrecked_frozen()) is None:
             return None
@@ -71,7 +79,7 @@ class Probes:
 
     def loss_after_rollback(self) -> tuple[float, float] | None:
         """If the restored weights do not give the loss that they once gave: what they give, and what they gave."""
-        spikes, healthy = self._state.objective.spikes, self._history.healthy_batch
+        spikes, healthy = self._state.objective.spikes, self._history.recent.healthy_batch
         self._state.weights.buffers.save()
         now, (base, ceiling) = self._mean_loss([healthy] if healthy else []), spikes.bounds()
         return (now, base) if now is not None and now > ceiling else None
@@ -79,7 +87,7 @@ class Probes:
     def against_the_best(self) -> tuple[Standing, Standing] | None:
         """The present weights and those of the best stretch, on the same recent batches."""
         history = self._history
-        batches = list(history.recent_batches or history.last_window)
+        batches = list(history.recent.batches or history.recent.last_window)
         self._state.weights.buffers.save()
         now = self._standing(batches)
         with history.trusted_weights("best") as then:
@@ -87,7 +95,7 @@ class Probes:
         return (now, best) if now and best else None
 
     def _standing(self, batches: Sequence[MicroBatch]) -> Standing | None:
-        with self._strategy.trials(self._history.healthy_batch) as run:
+        with self._strategy.trials(together=True) as run:
             outcomes = [self._comparable(batch, run) for batch in batches if batch.share]
         own = [(outcome.loss, outcome.spread) for outcome in outcomes if outcome.sound]
         pairs = [pair for ranks_own in self._strategy.ranks.gather(own) for pair in ranks_own]
@@ -101,8 +109,8 @@ class Probes:
     def parameters_read(self) -> set[str]:
         """Those that the last window's forward uses on any rank."""
         self._state.weights.buffers.save()
-        with self._strategy.trials(self._history.healthy_batch) as run:
-            outcomes = [self._comparable(batch, run) for batch in self._history.last_window[:1] if batch.share]
+        with self._strategy.trials() as run:
+            outcomes = [self._comparable(batch, run) for batch in self._history.recent.last_window[:1] if batch.share]
         return set().union(*self._strategy.ranks.gather({name for own in outcomes for name in own.parameters_read}))
 
     def looks_blown_up(self) -> bool:
@@ -116,7 +124,7 @@ class Probes:
 
     def _mean_loss(self, batches: Sequence[MicroBatch]) -> float | None:
         """Over all ranks."""
-        with self._strategy.trials(self._history.healthy_batch) as run:
+        with self._strategy.trials(together=True) as run:
             own = [self._loss(batch, run) for batch in batches if batch.share]
         losses = [loss for ranks_own in self._strategy.ranks.gather(own) for loss in ranks_own]
         return sum(losses) / len(losses) if losses else None

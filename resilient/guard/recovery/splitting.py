@@ -14,6 +14,7 @@ from resilient.guard.trials import Outcome
 PROBE_SAMPLES = 4
 COUPLED = "its parts do not give the gradient of the whole, as with BatchNorm, in-batch negatives or two kinds of mean"
 UNCHECKED = "no two samples fit together, so there was no way to check how its parts are to be weighted"
+GATHERED = "its loss depends on what the other ranks send, so its parts do not give the gradient of the whole"
 Evidence = tuple[Outcome, list[Outcome]]  # a group of samples, and its parts
 
 
@@ -28,6 +29,13 @@ def find_splits(batch: MicroBatch, run: Callable[[MicroBatch], Outcome]) -> int 
         if not is_out_of_memory(error):
             break
     return None
+
+
+def depends_on_other_ranks(batch: MicroBatch, splits: int, comparison: Comparison) -> bool:
+    """Negatives and statistics do. Metrics that are gathered for a log do not."""
+    rows = replace(batch, plan=MemoryPlan(splits)).parts()[0] or batch.kept
+    with_others, alone = comparison.run(batch, rows), comparison.run(batch, rows, alone=True)
+    return with_others.sound and not comparison.agree(with_others, [alone], [1.0], 1e-5)
 
 
 def find_weighting(batch: MicroBatch, splits: int, comparison: Comparison, batch_norm: bool) -> MemoryPlan | str:

@@ -12,7 +12,7 @@ from resilient.guard.exceptions import FailedElsewhere
 from resilient.guard.history import History
 from resilient.guard.incidents import Incidents
 from resilient.guard.recovery.cutting import Comparison, is_sample_mean
-from resilient.guard.recovery.diagnosis import Conditions, Finding, diagnose
+from resilient.guard.recovery.diagnosis import Conditions, Finding, diagnose, where_it_began
 from resilient.guard.recovery.explanations import RESYNCED, damage_of, name_samples, on_ranks, overflow_of, symptom_of
 from resilient.guard.recovery.probes import Probes
 from resilient.guard.spikes import Limits
@@ -21,6 +21,7 @@ from resilient.guard.strategy import Damage, Strategy
 from resilient.guard.vote import Flags, Vote
 
 ROUNDS = 6
+UNMATCHED = "the collectives in the loss do not match between the ranks, whose batches could not be made the same size"
 
 
 @dataclass
@@ -49,14 +50,14 @@ class WindowRecovery:
         self._announce = announce
         self._limits = limits
         self._remedied: list[tuple[Finding, Failure]] = []
-        self._blown_up = False
+        self._blown_up = self._evened = False
         self._error: Exception | None = None
         self._resolution = Resolution()
 
     def run(self, vote: Vote) -> Resolution:
         buffers, resolution, rounds = self._state.weights.buffers, self._resolution, 0
         self._precision, self._loss_scale = vote.precision, vote.loss_scale
-        if not vote.suspects(self._limits) and any(ballot.unweighed for ballot in vote.ballots):
+        if vote.out_of_step or (not vote.suspects(self._limits) and any(ballot.unweighed for ballot in vote.ballots)):
             vote = self._redo()
         while suspects := vote.suspects(self._limits):
             buffers.put_back()
@@ -77,7 +78,11 @@ class WindowRecovery:
             self._remedy(findings)
             vote = self._redo()
         resolution.samples, resolution.left_out = vote.samples(), self._of_kind("samples") + self._of_kind("batch")
-        if vote.weight > 0:
+        if vote.out_of_step:
+            buffers.put_back()
+            self._announce_dropped_samples("Left out.")
+            resolution.failure = Failure("data" if resolution.left_out else "unknown", UNMATCHED, rollback_helps=False)
+        elif vote.weight > 0:
             resolution.vote = vote
             self._announce_remedies()
         else:
@@ -102,17 +107,17 @@ class WindowRecovery:
         state, blown_up = self._state, self._probes.looks_blown_up()
         self._blown_up = blown_up
         findings: list[Finding] = []
-        with self._strategy.trials(self._history.healthy_batch) as run:
+        with self._strategy.trials() as run:
             if self._ranks.rank in suspects:
                 conditions = Conditions(
                     self._ranks.rank, self._precision, state.precision.wider(self._precision), self._loss_scale,
-                    state.loss_scale.floor, self._limits, self._history.healthy_batch, not state.objective.spikes.count,
-                    state.weights.rounding(), state.weights.smallest_batch > 1, self._history.layouts,
-                    self._history.origins, blown_up,
+                    state.loss_scale.floor, self._limits, self._history.recent.healthy_batch,
+                    not state.objective.spikes.count, state.weights.rounding(), state.weights.smallest_batch > 1,
+                    self._history.layouts, self._history.origins, blown_up, self._strategy.coupled,
                 )  # fmt: skip
                 diagnosis = diagnose(self._window, self._strategy.own_outcome(vote), conditions, run)
                 findings, self._error, self._history.origins = diagnosis.findings, diagnosis.error, diagnosis.origins
-        return [finding for own in self._ranks.gather(findings) for finding in own]
+        return where_it_began([finding for own in self._ranks.gather(findings) for finding in own])
 
     def _judge(self, findings: list[Finding]) -> tuple[list[Finding], Failure | None]:
         """Put what no rank could explain alone to the trusted weights. Returns the findings to remedy, or a failure."""
@@ -194,11 +199,31 @@ class WindowRecovery:
             self._loss_scale = max(self._loss_scale / 2, self._state.loss_scale.floor)
 
     def _redo(self) -> Vote:
-        """Run the whole window again, with the random numbers that it had."""
+        vote = self._run_again()
+        if vote.out_of_step and not vote.suspects(self._limits) and self._even_out():
+            vote = self._run_again()
+        return vote
+
+    def _even_out(self) -> bool:
+        """A loss that gathers from all ranks needs as many samples on each. Returns whether any rank left out more."""
+        cut = False
+        for batch in self._window:
+            own = (len(batch.kept) if batch.filled else 0, batch.layout)
+            counts, layouts = zip(*self._ranks.gather(own))
+            fitting = (layout for layout in layouts if layout and layout.size(batch.batch.data))
+            batch.layout = batch.layout or (None if batch.can_be_cut else next(fitting, None))
+            if own[0] > min(counts) and (batch.can_be_cut or not min(counts)):
+                batch.dropped.update(batch.kept[min(counts) :])
+                cut = True
+        self._evened |= (cut := any(self._ranks.gather(cut)))
+        return cut
+
+    def _run_again(self) -> Vote:
+        """The whole window, with the random numbers that it had."""
         self._state.weights.buffers.put_back()
         if len(self._window) * self._ranks.size > 1:  # alone in the update, a micro-batch's weight cancels out
             self._weigh()
-        self._strategy.begin(self._precision, self._loss_scale, self._accumulation)
+        self._strategy.begin(self._precision, self._loss_scale, self._accumulation, uneven=True)
         for micro_batch in self._window:
             rng.restore(micro_batch.rng_state, self._ranks.device)
             self._strategy.backward(micro_batch, last=micro_batch is self._window[-1])
@@ -209,7 +234,7 @@ class WindowRecovery:
         known = self._state.sample_means
         learnt: dict[str, bool] = {}
         partial = [micro_batch for micro_batch in self._window if 0 < micro_batch.filled < 1]
-        with self._strategy.trials(self._history.healthy_batch) as run:
+        with self._strategy.trials() as run:
             for micro_batch in partial:
                 if (name := name_of(micro_batch.loss)) not in known | learnt:
                     learnt[name] = is_sample_mean(micro_batch, Comparison(run, self._state.weights.rounding()))
@@ -258,7 +283,8 @@ class WindowRecovery:
     def _announce_remedies(self) -> None:
         """The window has passed, so these have worked."""
         resolution = self._resolution
-        self._announce_dropped_samples("Left out, and the step was kept.")
+        evened = " The loss gathers from all ranks, so each of the others left out as many." * self._evened
+        self._announce_dropped_samples(f"Left out, and the step was kept.{evened}")
         for finding, failure in self._note_whole_batches():
             failure = replace(
                 failure,

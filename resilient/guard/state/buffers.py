@@ -16,6 +16,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
+from resilient.guard.state.models import Models
+
 LEARNING_STEPS = 3  # all buffers count as changing until this many updates have shown which are
 
 
@@ -32,13 +34,16 @@ def _writable(tensor: torch.Tensor) -> bool:
 class Buffers:
     """Owns the kind of each buffer, and a copy of the changing ones from the start of the window."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, models: Models) -> None:
         self._homes: dict[str, tuple[nn.Module, str, torch.Size, torch.dtype]] = {}
-        for name, tensor in module.named_buffers():
-            path, _, key = name.rpartition(".")
+        for name, module, key, tensor in models.named_buffers():
             if _writable(tensor):
-                self._homes[name] = (module.get_submodule(path), key, tensor.shape, tensor.dtype)
-        norms = [name for name, home in self._homes.items() if isinstance(home[0], _NormBase)]
+                self._homes[name] = (module, key, tensor.shape, tensor.dtype)
+        own = set(map(id, models.module.modules()))
+        self.beside = {name for name, home in self._homes.items() if id(home[0]) not in own}  # from `state=`
+        norms = [
+            name for name, home in self._homes.items() if isinstance(home[0], _NormBase) and name not in self.beside
+        ]
         self.statistics = [name for name in norms if self._homes[name][1] in ("running_mean", "running_var")]
         self.changing = set(norms)
         self.private: set[str] = set()
@@ -122,7 +127,8 @@ class Buffers:
         self.reclassify(set().union(*moved), set().union(*reshaped))
 
     def changing_tensors(self) -> list[torch.Tensor]:
-        return list(self.named(name for name in self.watched() if name in self.changing).values())
+        """Those that DDP would copy from the first rank."""
+        return list(self.named(n for n in self.watched() if n in self.changing and n not in self.beside).values())
 
     def state_dict(self) -> dict[str, Any]:
         return {"changing": sorted(self.changing), "private": sorted(self.private), "learning": self.learning}

@@ -13,6 +13,7 @@ class Counters(NamedTuple):
     highest_step: int = 0
     failed_attempts: int = 0  # since `highest_step` last rose
     skips: int = 0  # unexplained skips in a row
+    skipped_loss: str | None = None  # whose skips those are, where the losses have names
     rollbacks: int = 0
     escalation: int = 0  # rollbacks since the budget was last refilled
     failure_step: int = 0  # the furthest step from which the run has been rolled back
@@ -39,6 +40,7 @@ SAVED_KEYS = {
     "best_step": "highest_step",
     "failed": "failed_attempts",
     "skips": "skips",
+    "skipped_loss": "skipped_loss",
     "rollbacks": "rollbacks",
     "escalation": "escalation",
     "failure_step": "failure_step",

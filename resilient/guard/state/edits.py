@@ -10,6 +10,7 @@ from resilient.guard.state.weights import Weights
 
 ENTRIES = 127  # of each tensor; a prime, so that the stride seldom keeps to one column
 STEPS = 64
+JUMP = 5
 
 
 class Edits:
@@ -21,18 +22,24 @@ class Edits:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._addresses: list[int] = []
+        self._names: list[str] = []
         self._views: list[torch.Tensor] = []
+        self._unexamined = 0  # steps since `jumped` was last asked
         self._steps: deque[list[torch.Tensor]] = deque(maxlen=STEPS)  # [before, after]
 
     def forget(self) -> None:
         self._steps.clear()
 
     def before_step(self) -> None:
-        changing = self._weights.changing_parameters().values()
-        if (addresses := [parameter.data_ptr() for parameter in changing]) != self._addresses:  # `p.data = ...`
-            self._addresses, self._views = addresses, [some_entries(p) for p in changing if p.element_size() > 1]
+        changing = self._weights.changing_parameters()
+        if (
+            addresses := [parameter.data_ptr() for parameter in changing.values()]
+        ) != self._addresses:  # `p.data = ...`
+            self._addresses, self._names = addresses, [name for name, p in changing.items() if p.element_size() > 1]
+            self._views = [some_entries(changing[name]) for name in self._names]
         if self._views:
             self._steps.append([torch.cat(self._views)] * 2)
+            self._unexamined += 1
 
     def after_update(self) -> None:
         if self._steps:
@@ -62,9 +69,22 @@ class Edits:
         samples = self._samples()
         return samples is not None and not samples[1][-1].norm() <= 2 * samples[0][0].norm()
 
-    def _samples(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def jumped(self) -> str | None:
+        """A weight that has become far larger than the others from one step to the next, since this was last asked."""
+        steps, self._unexamined = self._unexamined + 1, 0
+        if (samples := self._samples(steps)) is None:
+            return None
+        squares = torch.stack(samples, 1).flatten(0, 1).square()  # in the order of time
+        usual = squares[:-1].mean(1)
+        for name, own in zip(self._names, squares.split([len(view) for view in self._views], 1)):
+            before, after = own[:-1].mean(1), own[1:].mean(1)
+            if own.shape[1] > 1 and ((before > 0) & (after > JUMP**2 * before) & (after > 4 * usual)).any():
+                return name
+        return None
+
+    def _samples(self, last: int = STEPS) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Before and after each step, of shape (steps, entries)."""
-        steps = [step for step in self._steps if step[0].shape == self._steps[-1][0].shape]
+        steps = [step for step in self._steps if step[0].shape == self._steps[-1][0].shape][-last:]
         if len(steps) < 2:
             return None
         before, after = (torch.stack(side).cpu() for side in zip(*steps))

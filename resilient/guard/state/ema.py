@@ -23,7 +23,8 @@ class Ema:
         self._wider: dict[str, torch.Tensor] = {}
 
     def _live(self) -> dict[str, torch.Tensor]:
-        return {**self.weights.trained, **self.weights.buffers.named(self.weights.buffers.statistics)}
+        weights = self.weights
+        return {**weights.values(weights.trained), **weights.buffers.named(weights.buffers.statistics)}
 
     @torch.no_grad()
     def adopt(self) -> None:
@@ -39,27 +40,41 @@ class Ema:
                 group[name] = average
 
     def update(self, step: int) -> None:
-        """`step` counts the update just made."""
-        if self.decay is not None and self.average:
-            live, share = self._live(), 1 - min(self.decay, (1 + step) / (10 + step))
-            with torch.no_grad():
-                if self._same_type:
-                    torch._foreach_lerp_(list(self._same_type.values()), [live[n] for n in self._same_type], share)
-                for name, average in self._wider.items():
+        """Of what the present loss trains. `step` counts the update just made."""
+        if self.decay is None or not self.average:
+            return
+        weights, share = self.weights, 1 - min(self.decay, (1 + step) / (10 + step))
+        live = weights.values(weights.in_turn)
+        if weights.buffers.statistics:
+            live = {**live, **weights.buffers.named(weights.buffers.statistics)}
+        with torch.no_grad():
+            if names := [name for name in self._same_type if name in live]:
+                torch._foreach_lerp_([self._same_type[name] for name in names], [live[name] for name in names], share)
+            for name, average in self._wider.items():
+                if name in live:
                     average.lerp_(live[name].to(average.dtype), share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model computes with the averages. Storage is swapped, not copied."""
-        live = self._live()
-        own = {name: live[name].data for name in self.average}
-        for name, average in self.average.items():
-            live[name].data = average.to(own[name].dtype)
+        """The model computes with the averages. Storage is swapped, but for FSDP, which gathers from its own."""
+        weights, live = self.weights, self._live()
+        own = {
+            name: live[name].data.to("cpu", copy=True) if weights.sharded else live[name].data for name in self.average
+        }
+
+        def put(tensors: dict[str, torch.Tensor]) -> None:
+            weights.reshard()
+            for name, tensor in tensors.items():
+                if weights.sharded:
+                    live[name].data.copy_(tensor)
+                else:
+                    live[name].data = tensor.to(live[name].dtype)
+
+        put(self.average)
         try:
             yield
         finally:
-            for name, data in own.items():
-                live[name].data = data
+            put(own)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.average)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from resilient.guard.shards import local
 from resilient.guard.state.checksums import read_scalars
 from resilient.guard.state.edits import some_entries
 from resilient.guard.state.weights import Weights
@@ -39,7 +40,7 @@ class FrozenWatch:
 
     def _is_wrecked(self, name: str) -> bool:
         """Pruning and quantising leave a weight no larger, and what remains of it much as it was."""
-        parameter = self._weights.parameters[name].detach()
+        parameter = local(self._weights.parameters[name]).detach()
         now, then = some_entries(parameter).float(), self._entries[name].float()
         if now.shape != then.shape or not self._sizes[name]:
             return False

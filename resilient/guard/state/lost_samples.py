@@ -40,7 +40,8 @@ class LostSamples:
 
     def count(self, offered: int, bad: int, skipped: int = 0) -> None:
         """An attempt has left out `bad` samples for their own sake, and `skipped` for another reason."""
-        self.offered, self.lost, self._last_offered = self.offered + offered, self.lost + bad + skipped, offered
+        self.offered, self.lost = self.offered + offered, self.lost + bad + skipped
+        self._last_offered = offered or self._last_offered
         self._recent_offered = self._recent_offered * (1 - 1 / MEMORY) + offered
         self._recent_bad = self._recent_bad * (1 - 1 / MEMORY) + bad
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from resilient.guard.objective import Objective
 from resilient.guard.precision import LossScale, Precision
+from resilient.guard.shards import Shard, is_sharded, local, shard_of, sharded_like
 from resilient.guard.state.counters import Counters
 from resilient.guard.state.ema import Ema
 from resilient.guard.state.lost_samples import LostSamples
+from resilient.guard.state.models import STATE
 from resilient.guard.state.weights import Weights
 from resilient.packing import Packed, pack
 
@@ -33,23 +37,20 @@ class TrainState:
     """Owns all that is saved or rewound."""
 
     def __init__(
-        self, weights: Weights, objective: Objective, ema: Ema, precision: Precision, loss_scale: LossScale
+        self, weights: Weights, objectives: Sequence[Objective], ema: Ema, precision: Precision, loss_scale: LossScale
     ) -> None:
-        self.weights, self.objective, self.ema = weights, objective, ema
+        self.weights, self.objectives, self.ema = weights, objectives, ema
+        self.objective = objectives[0]  # whose turn it is
         self.precision, self.loss_scale = precision, loss_scale
         self.step = 0  # updates in the surviving history
         self.counters = Counters()
         self.lost_samples = LostSamples()
         self.sample_means: dict[str, bool] = {}  # for a loss function's name, whether it is a plain mean over samples
-        scheduler = objective.scheduler
         self._entries = [
             Entry("model", weights.state_dict, weights.load_state_dict, rewound=True, callers=True),
-            Entry("optimizer", objective.save_optimizer, objective.load_optimizer, rewound=True, callers=True),
-            *([_entry("scheduler", scheduler, rewound=True, callers=True)] if scheduler is not None else []),
+            *(entry for objective in objectives for entry in _entries_of(objective)),
+            *(_users_entry(name, owner) for name, owner in weights.models.others.items()),
             _entry("ema", ema, rewound=True),
-            _entry("clip", objective.clip, rewound=True),
-            _entry("level", objective.spikes, rewound=True),
-            _entry("progress", objective.progress, rewound=True, optional=True),
             Entry("clock", lambda: {"step": self.step}, self._load_step, rewound=True),
             Entry("books", lambda: self.counters.saved(), self._load_counters, rewound=False),
             _entry("precision", precision, rewound=False),
@@ -58,6 +59,10 @@ class TrainState:
             _entry("lost_samples", self.lost_samples, rewound=False, optional=True),
             Entry("sample_means", self.sample_means.copy, self.sample_means.update, rewound=False, optional=True),
         ]
+
+    def take_turn(self, objective: Objective) -> None:
+        """Gradients, statistics and trials are those of this objective from now on."""
+        self.objective = self.weights.turn = objective
 
     def _load_step(self, saved: Mapping[str, Any]) -> None:
         self.step = saved["step"]
@@ -78,11 +83,54 @@ class TrainState:
                 entry.load(saved[entry.key])
 
     def packed(self, with_frozen: bool = False) -> Packed:
-        """All that a rollback rewinds, as live tensors."""
+        """All that a rollback rewinds, as live tensors. Of a sharded one, this rank's part."""
         saved = self.save(is_rewound)
         if with_frozen:
             saved["model"]["tensors"] = self.weights.shared()
-        return pack(saved)
+        packed = pack(saved)
+        if self.weights.sharded:
+            packed.tensors = {name: local(tensor) for name, tensor in packed.tensors.items()}
+        return packed
+
+    def shards(self) -> dict[str, Shard]:
+        """Where each sharded tensor of `packed(with_frozen=True)` lies in its whole."""
+        parameters, saved = self.weights.parameters, self.save(is_rewound)
+        saved["model"]["tensors"] = parameters
+        saved["ema"] = {name: parameters[name] for name in self.ema.average if name in parameters}
+        return {name: shard for name, tensor in pack(saved).tensors.items() if (shard := shard_of(tensor))}
+
+    def users_tensors(self) -> dict[str, torch.Tensor]:
+        """Those in what was given as `state=`."""
+        packed = pack({f"{STATE}.{name}": own.state_dict() for name, own in self.weights.models.others.items()})
+        return {name.replace("/", "."): local(tensor) for name, tensor in packed.tensors.items()}
+
+
+def _entries_of(objective: Objective) -> Iterator[Entry]:
+    key = objective.key
+    yield Entry(key("optimizer"), objective.save_optimizers, objective.load_optimizers, rewound=True, callers=True)
+    if objective.schedulers:
+        yield Entry(key("scheduler"), objective.save_schedulers, objective.load_schedulers, rewound=True, callers=True)
+    yield _entry(key("clip"), objective.clip, rewound=True)
+    yield _entry(key("level"), objective.spikes, rewound=True)
+    yield _entry(key("progress"), objective.progress, rewound=True, optional=True)
+
+
+def _users_entry(name: str, owner: Any) -> Entry:
+    def load(saved: Any) -> None:
+        """Into copies on the live tensors' devices, since the owner may keep what it is given."""
+        live, given = pack(owner.state_dict()).tensors, pack(saved)
+        tensors = {key: _as_live(tensor, live.get(key)) for key, tensor in given.tensors.items()}
+        owner.load_state_dict(Packed(given.skeleton, tensors).unpack())
+
+    return Entry(f"{STATE}:{name}", owner.state_dict, load, rewound=True, optional=True)
+
+
+def _as_live(saved: torch.Tensor, live: torch.Tensor | None) -> torch.Tensor:
+    if live is None:
+        return saved.clone()
+    if is_sharded(live) and not is_sharded(saved):
+        return sharded_like(saved, live)
+    return saved if saved.data_ptr() == live.data_ptr() else saved.to(live.device, copy=True)
 
 
 def _entry(key: str, owner: Any, rewound: bool, callers: bool = False, optional: bool = False) -> Entry:

@@ -1,4 +1,4 @@
-"""Copies of the state to roll back to. The first rank keeps them, in host memory under a cap, else on disk."""
+"""Copies of the state to roll back to. They are kept in host memory under a cap, else on disk."""
 
 from __future__ import annotations
 
@@ -51,10 +51,11 @@ class Snapshot:
 class SnapshotStore:
     """Owns the snapshots, their memory and their trust. The trainer's checkpoints are its tier on disk."""
 
-    def __init__(self, options: RecoveryOptions, folder: Path | None) -> None:
-        self.options, self.folder = options, folder and folder / "snapshots"
+    def __init__(self, options: RecoveryOptions, folder: Path | None, keepers: int = 1) -> None:
+        """The cap is for one machine, whose memory `keepers` ranks share."""
+        self.options, self.folder = options, folder
         gigabytes = options.snapshot_memory_gb
-        self.cap = host_memory() // 4 if gigabytes is None else int(gigabytes * 2**30)
+        self.cap = (host_memory() // 4 if gigabytes is None else int(gigabytes * 2**30)) // keepers
         self.held: list[Snapshot] = []  # oldest first
         self.on_disk: Callable[[int], Snapshot | None] = lambda step: None  # the newest trusted checkpoint before it
         self.trust = Trust(options.trust_steps)
@@ -68,6 +69,14 @@ class SnapshotStore:
     @property
     def nbytes(self) -> int:
         return sum(snapshot.transfer.nbytes for snapshot in self.held + self._retired if snapshot.transfer)
+
+    @property
+    def steps(self) -> set[int]:
+        return {snapshot.step for snapshot in self.held}
+
+    def keep_only(self, steps: set[int]) -> None:
+        for snapshot in [s for s in self.held if s.step not in steps]:
+            self._retire(snapshot)
 
     def clear(self) -> None:
         self.before_state_changes()
@@ -187,5 +196,4 @@ class SnapshotStore:
         return held[-1] if held else self.on_disk(step)
 
     def rewind(self, step: int) -> None:
-        for snapshot in [s for s in self.held if s.step > step]:
-            self._retire(snapshot)
+        self.keep_only({held for held in self.steps if held <= step})

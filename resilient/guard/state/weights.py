@@ -12,13 +12,22 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from resilient.guard.objective import Objective
+from resilient.guard.shards import is_sharded, local
 from resilient.guard.state.buffers import Buffers, holds_plain_values
+from resilient.guard.state.models import Models
 
-OUTSIDE_PARAMETERS = "the optimizer holds parameters from outside the model; put all trained parts into one nn.Module"
+LONGEST_DOT = 2**31 - 1  # elements; cuBLAS counts them in 32 bits
 
 
 def has_sparse_gradients(module: nn.Module) -> bool:
     return any(isinstance(m, (nn.Embedding, nn.EmbeddingBag)) and m.sparse for m in module.modules())
+
+
+def squared_norm(flat: torch.Tensor) -> torch.Tensor:
+    """In fp32."""
+    if flat.dtype == torch.float32 and flat.numel() <= LONGEST_DOT:
+        return flat.dot(flat)
+    return torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32)).float().square()
 
 
 def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -27,16 +36,29 @@ def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 class Weights:
-    """Owns the knowledge of which parameters are trained, which move in other ways, and which are frozen."""
+    """Owns the knowledge of which parameters are trained, which move in other ways, and which are frozen.
 
-    def __init__(self, module: nn.Module, objective: Objective) -> None:
-        self.module, self._objective, self.buffers = module, objective, Buffers(module)
+    `parameters`, `trained` and `in_turn` hold the objects that the optimizers know. The methods give plain tensors,
+    which under FSDP are this rank's shards.
+    """
+
+    def __init__(self, models: Models, objectives: Sequence[Objective]) -> None:
+        self.models, self.module, self._objectives = models, models.module, objectives
+        self.buffers = Buffers(models)
         self.trained: dict[str, nn.Parameter] = {}
+        self.trained_by: dict[Objective, dict[str, nn.Parameter]] = {}
+        self.turn = objectives[0]  # whose loss is being run
         self.moving: Counter[str] = Counter()  # frozen parameters, with the checks that have found each changed
         self.mirrors: set[str] = set()  # frozen parameters that it is likely to change, such as a teacher's
         self.parameters: dict[str, nn.Parameter] = {}
+        self.sharded = False
         self._layout: object = None
         self.refresh()
+
+    @property
+    def in_turn(self) -> dict[str, nn.Parameter]:
+        """Those that the present loss trains."""
+        return self.trained_by[self.turn]
 
     def refresh(self) -> bool:
         """Follow the user's freezing and unfreezing, and new groups in the optimizer; whether anything has changed."""
@@ -44,26 +66,34 @@ class Weights:
             return False
         self._list_the_model()
         self._layout = self._present_layout()
-        held = {id(p) for group in self._objective.parameter_groups for p in group["params"]}
         before = set(map(id, self.trained.values()))
-        self.trained = {
-            name: p for name, p in self.parameters.items() if id(p) in before or (p.requires_grad and id(p) in held)
-        }
+        for objective in self._objectives:
+            held = {id(p) for p in objective.parameters() if p.requires_grad or _toggled(objective, p)}
+            held |= {id(p) for p in self.trained_by.get(objective, {}).values()}
+            self.trained_by[objective] = {name: p for name, p in self.parameters.items() if id(p) in held}
+            before |= held
+        self.trained = {name: p for name, p in self.parameters.items() if id(p) in before}
         self.moving = Counter({n: k for n, k in self.moving.items() if n in self.parameters and n not in self.trained})
         self.mirrors = set() if self.is_lazy() else self._copies_of_trained()
         return True
 
     def _present_layout(self) -> object:
-        return [p.requires_grad for p in self.parameters.values()], [*map(_size, self._objective.parameter_groups)]
+        groups = [len(group["params"]) for objective in self._objectives for group in objective.parameter_groups]
+        return groups if self.turn.swings else ([p.requires_grad for p in self.parameters.values()], groups)
 
     def _list_the_model(self) -> None:
-        modules = dict(self.module.named_modules())
-        self.parameters = {name: p for name, p in self.module.named_parameters() if holds_plain_values(p)}
+        self.models.reshard()
+        modules = self.models.named_modules()
+        held = [parameter for objective in self._objectives for parameter in objective.parameters()]
+        self.parameters = {name: p for name, p in self.models.named_parameters(held).items() if holds_plain_values(p)}
+        self.sharded = any(map(is_sharded, self.parameters.values()))
         self.module_names = {id(module): name for name, module in modules.items()}
         self.smallest_batch = 2 if any(isinstance(module, _BatchNorm) for module in modules.values()) else 1
         self._sparse = has_sparse_gradients(self.module)
         self._with_extra_state = {
-            name: m for name, m in modules.items() if type(m).get_extra_state is not nn.Module.get_extra_state
+            name: m
+            for name, m in self.module.named_modules()
+            if type(m).get_extra_state is not nn.Module.get_extra_state
         }
 
     def is_lazy(self) -> bool:
@@ -82,8 +112,10 @@ class Weights:
         return set(alike) if small else set()
 
     def gradients(self) -> list[torch.Tensor]:
-        """Of the trained parameters; of a sparse gradient, its values."""
-        trained = self.trained.values()
+        """Of the parameters that the present loss trains; of a sparse gradient, its values."""
+        trained = self.in_turn.values()
+        if self.sharded:
+            return [local(gradient) for p in trained if (gradient := p.grad) is not None]
         if self._sparse:
             for parameter in trained:
                 if parameter.grad is not None and parameter.grad.is_sparse:
@@ -120,21 +152,31 @@ class Weights:
 
     def changing_parameters(self) -> Mapping[str, torch.Tensor]:
         if not (self.moving or self.mirrors):
-            return self.trained
-        return {**self.trained, **{name: self.parameters[name] for name in sorted(self.moving.keys() | self.mirrors)}}
+            return self.values(self.trained)
+        others = {name: self.parameters[name] for name in sorted(self.moving.keys() | self.mirrors)}
+        return self.values({**self.trained, **others})
+
+    def values(self, parameters: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return {name: local(parameter) for name, parameter in parameters.items()} if self.sharded else parameters
+
+    def reshard(self) -> None:
+        """Before the weights are changed, or the module's own parameters are read."""
+        if self.sharded:
+            self.models.reshard()
 
     def frozen(self) -> dict[str, torch.Tensor]:
         """Those that no snapshot holds."""
         changing = self.changing_parameters()
-        return {name: p for name, p in self.parameters.items() if name not in changing}
+        return {name: local(p) for name, p in self.parameters.items() if name not in changing}
 
     def shared(self) -> dict[str, torch.Tensor]:
-        """All that should be equal on every rank."""
-        return {**self.parameters, **self.buffers.named()}
+        """All that should be equal on every replica."""
+        return {**self.values(self.parameters), **self.buffers.named()}
 
     def state_keys(self) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
         """The module's `state_dict()` as keys that stand for a shared tensor's name, and copies of the rest."""
-        names = {id(tensor): name for name, tensor in self.shared().items()}
+        self.reshard()
+        names = {id(tensor): name for name, tensor in {**self.parameters, **self.buffers.named()}.items()}
         state = {key: t for key, t in self.module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
         rest = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items() if id(tensor) not in names}
         return {key: names[id(tensor)] for key, tensor in state.items() if key not in rest}, rest
@@ -145,6 +187,7 @@ class Weights:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reshard()
         for name, tensor in self.shared().items():
             saved = state["tensors"].get(name)
             if saved is not None and saved.shape == tensor.shape and saved.data_ptr() != tensor.data_ptr():
@@ -153,5 +196,6 @@ class Weights:
             self._with_extra_state[name].set_extra_state(extra)
 
 
-def _size(group: dict[str, Any]) -> int:
-    return len(group["params"])
+def _toggled(objective: Objective, parameter: nn.Parameter) -> bool:
+    """A GAN's losses often switch each other's `requires_grad` off and on, which is no freezing."""
+    return objective.swings and parameter.is_floating_point()

@@ -1,9 +1,7 @@
-"""A whole replica on each rank, under DDP. Forward holds no collective, so a rank runs its trials alone."""
+"""A whole replica on each rank, under DDP."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,33 +10,49 @@ from torch.nn.parallel import DistributedDataParallel
 
 from resilient.guard.batches import MicroBatch
 from resilient.guard.clipping import NormClip
+from resilient.guard.collectives.lockstep import Coupling, Lockstep
 from resilient.guard.ranks import Ranks
 from resilient.guard.state.registry import TrainState
 from resilient.guard.state.weights import total_norm
+from resilient.guard.strategies.distributed import Distributed
 from resilient.guard.strategies.reducer import Reducer
-from resilient.guard.strategies.replicated import Replicated
-from resilient.guard.trials import Outcome, RunTrial, Trial
-from resilient.guard.vote import MAX_TERMS, ON_DEVICE, Ballot, Flags, Vote
-
-WIDTH = len(Ballot._fields)
+from resilient.guard.strategies.wrappers import take_over
+from resilient.guard.trials import Outcome, Trial
+from resilient.guard.vote import Flags, Vote
 
 
-class DataParallel(Replicated):
-    """A `Strategy`. It owns DDP's reducer."""
+class DataParallel(Distributed):
+    """A `Strategy`. It owns a reducer for each loss."""
 
-    def __init__(self, model: nn.Module, ddp: DistributedDataParallel, state: TrainState, ranks: Ranks) -> None:
+    def __init__(self, model: Any, wrappers: list[DistributedDataParallel], state: TrainState, ranks: Ranks) -> None:
         super().__init__(model, state, ranks)
-        self.reducer = Reducer(ddp, ranks)
-        self._exact_norm = isinstance(state.objective.clip, NormClip)  # must round as `clip_grad_norm_` does
+        self._lockstep, self._couplings = Lockstep(ranks, lambda: bool(self.reducer.traffic.buckets)), {}
+        cap = None if wrappers[0].bucket_bytes_cap_default else wrappers[0].bucket_bytes_cap / 2**20
+        self._reducers = {objective: Reducer(ranks, cap) for objective in state.objectives}
         self._absent: list[nn.Parameter] = []  # those that no rank used in the last window
+        self._synchronised = {id(parameter) for ddp in wrappers for parameter in ddp.parameters()}
+        for ddp in dict.fromkeys(wrappers):
+            take_over(ddp)
+
+    @property
+    def reducer(self) -> Reducer:
+        return self._reducers[self._state.objective]
 
     def prepare(self) -> None:
-        self.reducer.rebuild()
+        """A trained parameter from outside the wrappers starts the same everywhere, as theirs do."""
+        self.ranks.broadcast([p for p in self._weights.trained.values() if id(p) not in self._synchronised])
+        for objective, reducer in self._reducers.items():
+            reducer.rebuild(
+                [p for p in self._weights.trained_by[objective].values() if p.requires_grad or objective.swings]
+            )
 
-    def begin(self, precision: str, loss_scale: float, accumulation: int) -> None:
-        super().begin(precision, loss_scale, accumulation)
-        self.reducer.reset()
-        self.reducer.buckets.stop_collecting()
+    def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
+        super().begin(precision, loss_scale, accumulation, uneven)
+        reducer = self.reducer
+        reducer.reset()
+        reducer.buckets.stop_collecting()
+        # When a bucket is ready differs between the ranks, so all must come after the loss's own collectives.
+        reducer.traffic.holding = self._lockstep.takes_turns or self._coupling in (None, Coupling.AMONG_GRADIENTS)
 
     def backward(self, micro_batch: MicroBatch, last: bool) -> None:
         """The last backward of a window sends every bucket, whatever becomes of it."""
@@ -46,63 +60,49 @@ class DataParallel(Replicated):
         self.ranks.heartbeats += 1
         if micro_batch.plan.splits > 1:
             reducer.buckets.collect_gradients()
-        with reducer.silent():
-            if local.run(micro_batch, reducer.open if last else None) and last:
-                try:
-                    reducer.close()
-                except Exception as error:
-                    local.failed(error)
-            if local.error and last:
-                reducer.abandon()
+        self._lockstep.run(micro_batch, local, reducer.open if last else None)
+        if last and not local.error:
+            try:
+                reducer.close()
+            except Exception as error:
+                local.failed(error)
+        if last and local.error:
+            reducer.abandon()
 
     @torch.no_grad()
     def vote(self, flags: Flags) -> Vote:
         """The one collective and the one read from the device that a healthy step adds."""
         ranks, reducer = self.ranks, self.reducer
         squares = reducer.traffic.squares or [self._local.zero]
-        on_device, on_host, names = self._local.measurements(
-            squares[0] if len(squares) == 1 else torch.stack(squares).sum()
-        )
-        terms_at = ranks.size * WIDTH
-        unused_at = terms_at + MAX_TERMS
-        table = self._table(on_device, [*on_host, *flags], terms_at, unused_at)
+        own_gradient = squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+        table, names = self._table(own_gradient, flags, more=len(reducer.parameters))
         voting = ranks.start_sum(table)
         reducer.wait()
-        measured = self._local.scalar(self._reduced_norm(self._buckets_to_measure()))
+        buckets = self._buckets_to_measure()
+        measured = self._local.scalar(self._reduced_norm(buckets))
         ranks.wait(voting.wait)
-        *numbers, norm = torch.cat([table, measured[None]]).tolist()
-
-        ballots = [Ballot(*numbers[start : start + WIDTH]) for start in range(0, terms_at, WIDTH)]
+        ballots, terms, (*unused_on, norm) = self._read(torch.cat([table, measured[None]]).tolist(), names)
         if any(ballot.raised for ballot in ballots):
+            del buckets
             reducer.recover()
             return self._count(ballots, norm, {})
-        absent = [reducer.parameters[i] for i in reducer.unused if numbers[unused_at + i] == ranks.size]
+        absent = [reducer.parameters[i] for i in reducer.unused if unused_on[i] == ranks.size]
         for parameter in absent:
             parameter.grad = None
-        if list(map(id, absent)) != list(map(id, self._absent)) and not self._buckets_to_measure():
+        if not buckets and list(map(id, absent)) != list(map(id, self._absent)):
             # The norm was taken on the guess that the same ones were absent. Even zeros would change its rounding.
             self._absent, norm = absent, float(self._local.grad_norm(1.0))
-        return self._count(ballots, norm, dict(zip(names, numbers[terms_at:unused_at])))
+        return self._count(ballots, norm, terms)
 
-    def _table(self, on_device: torch.Tensor, on_host: list[Any], terms_at: int, unused_at: int) -> torch.Tensor:
-        """A ballot for each rank, the terms, and a flag for each parameter. Others' ballots are zeros, for a SUM."""
-        row = self.ranks.rank * WIDTH
-        table = torch.zeros(unused_at + len(self.reducer.parameters))
-        host = table.numpy()
-        host[row + ON_DEVICE : row + WIDTH] = on_host
+    def _fill_on_the_host(self, more: Any) -> None:
+        """A flag for each parameter that this rank did not use."""
         for position in self.reducer.unused:
-            host[unused_at + position] = 1
-        table = table.to(self.ranks.device, non_blocking=True)
-        table[row : row + ON_DEVICE] = on_device[:ON_DEVICE]
-        if len(on_device) > ON_DEVICE:
-            table[terms_at : terms_at + len(on_device) - ON_DEVICE] = on_device[ON_DEVICE:]
-        return table
+            more[position] = 1
 
     def _buckets_to_measure(self) -> list[torch.Tensor]:
         """A few buckets are measured far more quickly than the many gradients in them. Empty if they will not do."""
-        if self._exact_norm or {*map(id, self.reducer.parameters)} != {*map(id, self._weights.trained.values())}:
-            return []
-        return self.reducer.traffic.buckets
+        exact = isinstance(self._state.objective.clip, NormClip)  # it must round as `clip_grad_norm_` does
+        return [] if exact else self.reducer.traffic.buckets
 
     def _reduced_norm(self, buckets: list[torch.Tensor]) -> torch.Tensor:
         """Unscales the gradients too."""
@@ -116,11 +116,6 @@ class DataParallel(Replicated):
     def commit(self, vote: Vote) -> None:
         super().commit(vote)
         self.ranks.broadcast(self._weights.buffers.changing_tensors())  # from the first rank, as DDP would
-
-    @contextmanager
-    def trials(self, healthy: MicroBatch | None) -> Iterator[RunTrial]:
-        with self.reducer.silent():
-            yield self._run_trial
 
     def _run_trial(self, trial: Trial) -> Outcome:
         """Its gradients take the buckets' memory."""

@@ -24,9 +24,10 @@ class ReplicaCheck:
     """Owns the checksums on which the ranks last agreed."""
 
     def __init__(self, state: TrainState, ranks: Ranks) -> None:
-        self.weights, self.ema, self.objective, self.ranks = state.weights, state.ema, state.objective, ranks
+        self._state, self.weights, self.ranks = state, state.weights, ranks
         self._agreed: dict[str, int] = {}
         self._masks: dict[str, int] | None = None  # non-finite entries that a tensor has had from the start
+        self._users_masks: dict[str, int] | None = None  # the same for `state=`
 
     def forget(self) -> None:
         """The state has been replaced on purpose."""
@@ -68,9 +69,14 @@ class ReplicaCheck:
             self._masks = {name: count_non_finite(shared[name]) for name in masks}
         broken = [(f"{name} is not finite", name) for name in suspects if self._spoilt(name, shared[name], failing)]
         names = {id(parameter): name for name, parameter in weights.parameters.items()}
-        moments = {f"{key} for {names[id(p)]}": value for p, key, value in self.objective.moments() if id(p) in names}
+        listed = (moment for objective in self._state.objectives for moment in objective.moments())
+        moments = {f"{key} for {names[id(p)]}": value for p, key, value in listed if id(p) in names}
         spoilt = [(f"the optimizer's {key} is not finite", key.split(" for ")[1]) for key in non_finite(moments)]
-        broken = spoilt + broken + [(f"the EMA of {n} is not finite", n) for n in non_finite(self.ema.average)]
+        broken = spoilt + broken + [(f"the EMA of {n} is not finite", n) for n in non_finite(self._state.ema.average)]
+        others = self._state.users_tensors()
+        counts = {name: count_non_finite(others[name]) for name in non_finite(others)}
+        self._users_masks = counts if self._users_masks is None else self._users_masks
+        broken += [(f"{n} is not finite", n) for n, bad in counts.items() if bad > self._users_masks.get(n, 0)]
         if failed_update:
             broken.insert(0, (failed_update, ""))
         return Inspection(sums, broken, weights.buffers.reshaped())

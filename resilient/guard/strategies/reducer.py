@@ -1,8 +1,7 @@
 """Drives DDP's reducer so that a rank always sends every bucket, whatever became of its forward or backward."""
 
 # DDP inspects the annotations of its hook, so they must not be postponed here.
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
@@ -12,9 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from resilient.guard.ranks import Ranks
+from resilient.guard.state.weights import squared_norm
 from resilient.guard.strategies.buckets import Buckets
-
-LONGEST_DOT = 2**31 - 1  # elements; cuBLAS counts them in 32 bits
 
 
 class Traffic:
@@ -26,7 +24,11 @@ class Traffic:
         self.buckets: list[torch.Tensor] = []
         self.pending: list[Any] = []  # the reductions under way
         self.complete = False
-        self.rehearsal = False  # the buckets are only noted
+        self.holding = False  # the buckets are only noted
+
+    def send(self, flat: torch.Tensor) -> None:
+        self.squares.append(squared_norm(flat))
+        self.pending.append(self.ranks.start_sum(flat.div_(self.ranks.size)))
 
 
 def _send(traffic: Traffic, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -34,54 +36,42 @@ def _send(traffic: Traffic, bucket: dist.GradBucket) -> torch.futures.Future[tor
     flat = bucket.buffer()
     done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
     done.set_result(flat)
-    if not traffic.rehearsal:
-        traffic.squares.append(_squared_norm(flat))
-        traffic.pending.append(traffic.ranks.start_sum(flat.div_(traffic.ranks.size)))
+    if not traffic.holding:
+        traffic.send(flat)
     traffic.buckets.append(flat)
     traffic.complete = bucket.is_last()
     return done
 
 
-def _squared_norm(flat: torch.Tensor) -> torch.Tensor:
-    if flat.dtype == torch.float32 and flat.numel() <= LONGEST_DOT:
-        return flat.dot(flat)
-    return torch.linalg.vector_norm(flat).float().square()
-
-
 class Reducer:
-    """Owns DDP's buckets. It is switched on for the last backward of a window only, and overlaps with it as usual.
+    """Owns the buckets of one loss's parameters, in a DDP of their own.
 
-    So forward runs with no collective in it, and one rank can fail or experiment alone.
+    It is switched on for the last backward of a window only, and overlaps with it as usual. So DDP puts no collective
+    into forward, and one rank can fail or experiment alone.
     """
 
-    def __init__(self, ddp: DistributedDataParallel, ranks: Ranks) -> None:
-        self.ddp, self.ranks = ddp, ranks
+    def __init__(self, ranks: Ranks, bucket_cap_mb: float | None) -> None:
+        self.ranks, self._bucket_cap_mb = ranks, bucket_cap_mb
+        self.ddp: Any = None
         self.traffic = Traffic(ranks)
         self.parameters: list[torch.nn.Parameter] = []
         self.buckets = Buckets([], [])
         self.unused: list[int] = []  # positions in `parameters` that got no gradient in this window
         self._before: list[torch.Tensor | None] = []  # DDP replaces each gradient that it reaches by a view
 
-    def rebuild(self) -> None:
-        """Give DDP a fresh reducer. Collective."""
-        ddp = self.ddp
+    def rebuild(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        """Collective."""
         self._let_go()
-        ddp._remove_autograd_hooks()
-        del ddp.reducer, ddp.logger  # frees the old buckets before the new ones are made
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            DistributedDataParallel.__init__(
-                ddp,
-                ddp.module,
-                device_ids=ddp.device_ids,
-                process_group=ddp.process_group,
-                broadcast_buffers=False,  # one flat block: a buffer of another size would land in its neighbours
-                init_sync=False,
-                bucket_cap_mb=None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20,
-                gradient_as_bucket_view=True,
-            )
-        ddp.register_comm_hook(self.traffic, _send)
-        self.parameters = [p for p in ddp._module_parameters if p.requires_grad]
+        if self.ddp:
+            self.ddp._remove_autograd_hooks()
+            del self.ddp.reducer, self.ddp.logger  # frees the old buckets before the new ones are made
+        self.parameters = list(parameters)
+        with _with_gradients(parameters):
+            self.ddp = DistributedDataParallel(
+                torch.nn.ParameterList(parameters), process_group=self.ranks.group, init_sync=False,
+                bucket_cap_mb=self._bucket_cap_mb, gradient_as_bucket_view=True,
+            )  # fmt: skip
+        self.ddp.register_comm_hook(self.traffic, _send)
         self._lay_out()
 
     def recover(self) -> None:
@@ -101,30 +91,24 @@ class Reducer:
         self.ranks.call(self.ddp.reducer._rebuild_buckets)
         self._rehearse()
         self.buckets = Buckets(self.traffic.buckets, self.parameters)
-        self.ddp.zero_grad()
+        self._clear_gradients()
 
     def _rehearse(self) -> None:
         """A backward of zeros that fills every bucket and sends none."""
         self.open(accumulated=False)
-        self.traffic.rehearsal = True
+        self.traffic.holding = True
         self._offer_zeros(self.parameters)
-        self.traffic.rehearsal = False
 
     def _let_go(self) -> None:
         """Of all that would keep the old buckets alive while new ones are made."""
         self.buckets.stop_collecting()
         self.buckets = Buckets([], [])
         self.reset()
-        self.ddp.zero_grad()
+        self._clear_gradients()
 
-    @contextmanager
-    def silent(self) -> Iterator[None]:
-        previous, self.ddp.require_backward_grad_sync = self.ddp.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.ddp.require_backward_grad_sync = previous
-            self._before = []
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def reset(self) -> None:
         traffic, self.unused = self.traffic, []
@@ -138,18 +122,21 @@ class Reducer:
         self.ddp.reducer.prepare_for_backward([])
 
     def close(self) -> None:
-        """Send the buckets that are still waiting for a parameter that backward did not reach."""
+        """Send the buckets that were held, or are still waiting for a parameter that backward did not reach."""
         if not self.traffic.complete:
             self.unused = [position for position, p in enumerate(self.parameters) if p.grad is None]
             unchanged = [p for p, before in zip_longest(self.parameters, self._before) if p.grad is before]
             self._offer_zeros([p for p in unchanged if id(p) not in self.buckets.reached])
+        self._before = []
+        for flat in self.traffic.buckets[len(self.traffic.pending) :]:
+            self.traffic.send(flat)
 
     def abandon(self) -> None:
         """After an exception, match the collectives of the other ranks. All must then call `recover`."""
-        self.ddp.zero_grad()
-        if not self.traffic.complete:
-            for flat in self.buckets.flats[len(self.traffic.pending) :]:
-                self.ranks.wait(self.ranks.start_sum(flat.zero_()).wait)
+        self._clear_gradients()
+        self._before = []
+        for flat in self.buckets.flats[len(self.traffic.pending) :]:
+            self.ranks.wait(self.ranks.start_sum(flat.zero_()).wait)
 
     def wait(self) -> None:
         """Until then, the gradients must not be touched."""
@@ -158,5 +145,17 @@ class Reducer:
 
     @staticmethod
     def _offer_zeros(parameters: list[torch.nn.Parameter]) -> None:
-        for parameter in reversed(parameters):
-            parameter.backward(parameter.new_zeros(()).expand_as(parameter))
+        with _with_gradients(parameters):
+            for parameter in reversed(parameters):
+                parameter.backward(parameter.new_zeros(()).expand_as(parameter))
+
+
+@contextmanager
+def _with_gradients(parameters: Sequence[torch.nn.Parameter]) -> Iterator[None]:
+    """Another loss of a GAN may have switched them off."""
+    switched_off = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in switched_off:
+            parameter.requires_grad_(False)

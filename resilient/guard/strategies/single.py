@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from resilient.guard.batches import MicroBatch
-from resilient.guard.strategies.replicated import Replicated
+from resilient.guard.strategies.base import BaseStrategy
 from resilient.guard.vote import ON_DEVICE, Ballot, Flags, Vote
 
 
-class Single(Replicated):
+class Single(BaseStrategy):
     """A `Strategy` with nothing to reduce."""
 
     def prepare(self) -> None:
@@ -24,5 +24,5 @@ class Single(Replicated):
         on_device, on_host, names = self._local.measurements(self._local.grad_norm(self._local.loss_scale))
         self.ranks.collectives_entered += 1
         numbers = on_device.tolist()  # the one read from the device in a healthy step
-        ballot = Ballot._make([*numbers[:ON_DEVICE], *on_host, *flags])
+        ballot = Ballot(*[*numbers[:ON_DEVICE], *on_host, *flags])
         return self._count([ballot], ballot.own_gradient, dict(zip(names, numbers[ON_DEVICE:])))

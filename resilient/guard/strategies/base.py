@@ -1,4 +1,4 @@
-"""What the strategies share in which each rank holds the whole state."""
+"""What all strategies share."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
-from resilient.guard.batches import MicroBatch
 from resilient.guard.forward_backward import ForwardBackward
 from resilient.guard.loss_runner import LossRunner
+from resilient.guard.own_gradients import OwnGradients
 from resilient.guard.ranks import Ranks
 from resilient.guard.state.registry import TrainState
 from resilient.guard.strategies.integrity import ReplicaCheck
@@ -23,17 +22,25 @@ from resilient.guard.vote import Ballot, Vote
 from resilient.packing import Packed
 
 
-class Replicated:
+class BaseStrategy:
     """Owns this rank's forward and backward passes, and the check of its state."""
 
-    def __init__(self, model: nn.Module, state: TrainState, ranks: Ranks) -> None:
-        self.ranks, self._state, self._weights = ranks, state, state.weights
+    def __init__(
+        self, model: Any, state: TrainState, ranks: Ranks, replicas: Ranks | None = None,
+        gradients: OwnGradients | None = None,
+    ) -> None:  # fmt: skip
+        """`model` is what the loss is given. `replicas` are the ranks that hold the same state: by default, all."""
+        self.ranks, self._replicas, self._state, self._weights = ranks, replicas or ranks, state, state.weights
         runner = LossRunner(model, state, ranks.device)
         self._local = ForwardBackward(runner, state.weights, ranks.device)
-        self._trials = TrialRunner(runner, state, ranks.device)
-        self._replicas = ReplicaCheck(state, ranks)
+        self._trials = TrialRunner(runner, state.weights, gradients or OwnGradients(state.weights), ranks.device)
+        self._integrity = ReplicaCheck(state, self._replicas)
 
-    def begin(self, precision: str, loss_scale: float, accumulation: int) -> None:
+    @property
+    def coupled(self) -> bool:
+        return False
+
+    def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
         self._local.begin(precision, loss_scale, accumulation)
 
     def _count(self, ballots: list[Ballot], reduced_norm: float, term_sums: dict[str, float]) -> Vote:
@@ -63,7 +70,7 @@ class Replicated:
             torch._foreach_mul_(gradients, vote.correction)
 
     @contextmanager
-    def trials(self, healthy: MicroBatch | None) -> Iterator[RunTrial]:
+    def trials(self, together: bool = False) -> Iterator[RunTrial]:
         yield self._run_trial
 
     def _run_trial(self, trial: Trial) -> Outcome:
@@ -71,28 +78,32 @@ class Replicated:
         return self._trials.run(trial, self._local.accumulation)
 
     def check(self, failing: bool, failed_update: str | None, trusted: TrustedTensor) -> Damage | None:
-        return self._replicas.inspect(failing, failed_update, trusted)
+        return self._integrity.inspect(failing, failed_update, trusted)
 
     def state_replaced(self) -> None:
-        self._replicas.forget()
+        self._integrity.forget()
 
     @property
     def keeps_snapshots(self) -> bool:
         return self.ranks.first  # the replicas are equal, so one copy serves all
 
+    def receive(self, saved: Packed | None, live: Mapping[str, torch.Tensor], source: int | None = None) -> Packed:
+        return self._copy(saved, live, self.ranks, source or 0)
+
+    @staticmethod
     @torch.no_grad()
-    def receive(self, saved: Packed | None, live: Mapping[str, torch.Tensor], source: int = 0) -> Packed:
+    def _copy(saved: Packed | None, live: Mapping[str, torch.Tensor], ranks: Ranks, source: int) -> Packed:
         outline: Any = (saved.skeleton, {name: _form(t) for name, t in saved.tensors.items()}) if saved else None
-        skeleton, forms = self.ranks.share(outline, source)
+        skeleton, forms = ranks.share(outline, source)
         tensors = {}
         for name, form in forms.items():
             target = live.get(name)
             if target is None or _form(target) != form:
                 target = torch.empty(form[0], dtype=form[1])
-            if saved and self.ranks.rank == source and saved.tensors[name].data_ptr() != target.data_ptr():
+            if saved and ranks.rank == source and saved.tensors[name].data_ptr() != target.data_ptr():
                 target.copy_(saved.tensors[name])
             tensors[name] = target
-        self.ranks.broadcast(list(tensors.values()), source)
+        ranks.broadcast(list(tensors.values()), source)
         return Packed(skeleton, tensors)
 
 

@@ -1,0 +1,149 @@
+"""Ends a rank that waits in a step for one that is not coming, and names that one. The trainer has its own watchdog."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from resilient.guard.ranks import PeerLost, Ranks
+
+log = logging.getLogger("resilient")
+BEATS = 16  # in a timeout
+BUSY = 0.05  # of a core; a rank that sleeps or polls takes less
+LONGEST_WORK = 12  # timeouts that a rank may spend on other work while one waits for it
+ROLL_CALL_S = 2.0
+ADVICE = (
+    "It may have had fewer batches: give all ranks the same number, as accelerator.prepare(loader) does. If it was "
+    "rightly idle for so long, raise recovery.hang_timeout_s."
+)
+
+
+def end_process(message: str) -> NoReturn:
+    """From any thread. No exception reaches a rank that is blocked in a collective, and teardown would wait too."""
+    log.error("%s", message)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, RuntimeError):
+            stream.flush()
+    os._exit(1)
+
+
+class Status(NamedTuple):
+    steps: int = 0  # calls of the guard that the rank has begun
+    collectives: int = 0
+    inside: bool = False
+    work: int = 0  # rises while it computes or gets on
+    beat: int = 0
+
+
+class HangWatch:
+    """Owns a thread that puts this rank's status into the store now and then, and reads the others' when it waits.
+
+    Enter it for each collective call of the guard.
+    """
+
+    def __init__(self, ranks: Ranks, timeout_s: float) -> None:
+        self._ranks, self._timeout_s, self._key = ranks, timeout_s, ranks.unique_key()
+        self._steps, self._inside = 0, False
+        self._status = Status()
+        self._thread = threading.get_ident()
+        self._place: object = None
+        self._cpu_s = time.process_time()
+        self._waited = 0  # beats; they are counted, so that a suspended job has not hung when it wakes
+        self._peers: dict[int, tuple[Status, int]] = {}  # each with `_waited` when it was last seen to work
+        threading.Thread(target=_run, args=(weakref.ref(self), timeout_s / BEATS), name="hangs", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._steps, self._inside, self._thread = self._steps + 1, True, threading.get_ident()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._inside = False
+        if isinstance(error, PeerLost):
+            raise PeerLost(f"{_listed(self._missing())} has left the run, or crashed. {ADVICE}") from error
+
+    def _missing(self) -> list[int]:
+        """Those that do not answer. The rest have lost their peer too, or their thread says that they still wait."""
+        others = [rank for rank in range(self._ranks.size) if rank != self._ranks.rank]
+        if len(others) == 1:
+            return others
+        store, deadline = self._ranks.store, time.monotonic() + ROLL_CALL_S
+        try:
+            store.set(f"{self._key}/lost/{self._ranks.rank}", "1")
+            while len(others) > 1 and time.monotonic() < deadline:
+                time.sleep(0.02)
+                others = [rank for rank in others if not store.check([f"{self._key}/lost/{rank}"])]
+            time.sleep(0.2)  # the store may be this process's
+        except RuntimeError:
+            return others if len(others) == 1 or self._ranks.first else [0]  # which held the store
+        return others
+
+    def beat(self) -> None:
+        before, ranks = self._status, self._ranks
+        now = Status(self._steps, ranks.collectives_entered, self._inside, before.work, before.beat + 1)
+        moved = now[:3] != before[:3]
+        working = self._is_computing() or moved
+        self._status = now._replace(work=now.work + working)
+        if now.inside or working:  # after the last step, the store may have gone with the first rank
+            ranks.store.set(f"{self._key}/{ranks.rank}", json.dumps(self._status))
+        self._waited = self._waited + 1 if now.inside and not moved else 0
+        if self._waited < 2:
+            self._peers = {}
+        else:
+            self._look_for_absent_ranks()
+
+    def _is_computing(self) -> bool:
+        """A rank that waits on a GPU takes a core too, but stays at one place in its code."""
+        frame = sys._current_frames().get(self._thread)
+        place = []
+        while frame:
+            place.append((id(frame), frame.f_lasti))
+            frame = frame.f_back
+        moved, self._place = (place, self._ranks.heartbeats) != self._place, (place, self._ranks.heartbeats)
+        before, self._cpu_s = self._cpu_s, time.process_time()
+        busy = self._cpu_s - before > BUSY * self._timeout_s / BEATS
+        return busy and (moved or self._ranks.device.type == "cpu")
+
+    def _look_for_absent_ranks(self) -> None:
+        own = self._status
+        absent: list[int] = []
+        slow: list[int] = []
+        for rank in range(self._ranks.size):
+            key = f"{self._key}/{rank}"
+            status = Status(*json.loads(self._ranks.store.get(key))) if self._ranks.store.check([key]) else Status()
+            before, worked_at = self._peers.get(rank, (status, 0))
+            worked_at = self._waited if status.work != before.work else worked_at
+            self._peers[rank] = status, worked_at
+            if status[:2] < own[:2]:
+                (absent if self._waited - worked_at >= BEATS - 3 else slow).append(rank)
+        if slow and self._waited == BEATS and not absent:
+            log.warning("Rank %d is waiting in a step. %s is busy with other work.", self._ranks.rank, _listed(slow))
+        if absent := absent or slow * (self._waited >= LONGEST_WORK * BEATS):
+            status = self._peers[absent[0]][0]
+            what = "is stuck in its step" if status.steps == own.steps else "has stopped calling guard.step"
+            waited = f"rank {self._ranks.rank} has waited {self._waited * self._timeout_s / BEATS:.0f} s for it"
+            message = f"{_listed(absent)} {what}, and {waited}. {ADVICE if status.steps < own.steps else ''}".strip()
+            end_process(message)
+
+
+def _listed(ranks: list[int]) -> str:
+    return " and ".join(f"rank {rank}" for rank in ranks[:8]).capitalize() or "Another rank"
+
+
+def _run(owner: weakref.ref[HangWatch], beat_s: float) -> None:
+    while True:
+        time.sleep(beat_s)
+        if (watch := owner()) is None or not watch._ranks.is_connected:
+            return
+        try:
+            watch.beat()
+        except RuntimeError:  # the store has gone with the first rank
+            if watch._inside and watch._waited:
+                end_process(f"Rank 0 has left the run, or crashed. {ADVICE}")
+            watch._waited = int(watch._inside)
+        del watch

@@ -1,0 +1,77 @@
+"""What the strategies with several ranks share: the vote's table, and collectives inside the user's loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from resilient.guard.collectives.lockstep import Coupling, Lockstep
+from resilient.guard.objective import Objective
+from resilient.guard.strategies.base import BaseStrategy
+from resilient.guard.trials import Outcome, RunTrial, Trial
+from resilient.guard.vote import MAX_TERMS, ON_DEVICE, Ballot, Flags, Vote
+
+WIDTH = len(Ballot._fields)
+
+
+class Distributed(BaseStrategy):
+    """Owns what is known about each loss's own collectives."""
+
+    _lockstep: Lockstep
+    _couplings: dict[Objective, Coupling]
+
+    @property
+    def _coupling(self) -> Coupling | None:
+        """None until a window has shown it."""
+        return self._couplings.get(self._state.objective)
+
+    @property
+    def coupled(self) -> bool:
+        return self._coupling != Coupling.NONE
+
+    def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
+        super().begin(precision, loss_scale, accumulation, uneven)
+        self._lockstep.begin(self._coupling, uneven)
+
+    def _table(self, own_gradient: torch.Tensor, flags: Flags, more: int) -> tuple[torch.Tensor, list[str]]:
+        """A ballot for each rank, the terms, and `more` zeros. Others' ballots are zeros, for a SUM."""
+        on_device, on_host, names = self._local.measurements(own_gradient)
+        row, terms_at = self.ranks.rank * WIDTH, self.ranks.size * WIDTH
+        table = torch.zeros(terms_at + MAX_TERMS + more)
+        lockstep = self._lockstep
+        table.numpy()[row + ON_DEVICE : row + WIDTH] = [*on_host, *flags, lockstep.heard, lockstep.out_of_step]
+        self._fill_on_the_host(table.numpy()[terms_at + MAX_TERMS :])
+        table = table.to(self.ranks.device, non_blocking=True)
+        table[row : row + ON_DEVICE] = on_device[:ON_DEVICE]
+        if len(on_device) > ON_DEVICE:
+            table[terms_at : terms_at + len(on_device) - ON_DEVICE] = on_device[ON_DEVICE:]
+        return table, names
+
+    def _fill_on_the_host(self, more: object) -> None:
+        """The end of the table."""
+
+    def _read(self, numbers: list[float], names: list[str]) -> tuple[list[Ballot], dict[str, float], list[float]]:
+        """The ballots, the terms' sums, and the numbers after them."""
+        terms_at = self.ranks.size * WIDTH
+        ballots = [Ballot(*numbers[start : start + WIDTH]) for start in range(0, terms_at, WIDTH)]
+        self._lockstep.end()
+        heard = max(ballot.collectives for ballot in ballots)
+        if heard or (self._coupling is None and any(ballot.share and not ballot.raised for ballot in ballots)):
+            self._couplings[self._state.objective] = Coupling(max(int(heard), self._coupling or 0))
+        return ballots, dict(zip(names, numbers[terms_at:])), numbers[terms_at + MAX_TERMS :]
+
+    def own_outcome(self, vote: Vote) -> Outcome:
+        spreads = self.coupled or self._weights.sharded
+        return replace(super().own_outcome(vote), onset=self._lockstep.onset() if spreads else None)
+
+    @contextmanager
+    def trials(self, together: bool = False) -> Iterator[RunTrial]:
+        with self._lockstep.trials(together and self.coupled):
+            yield self._run_trial
+
+    def _run_trial(self, trial: Trial) -> Outcome:
+        with self._lockstep.trial(trial.alone):
+            return super()._run_trial(trial)
