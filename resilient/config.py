@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import hydra
@@ -26,6 +26,7 @@ from resilient.guard.clipping import POLICIES, make_clip
 from resilient.options import parse, unknown
 from resilient.trainer.monitoring.console import set_up_logging
 from resilient.trainer.settings import Settings
+from resilient.trainer.stopping import OUT_OF_TIME
 
 log = logging.getLogger("resilient")
 
@@ -41,16 +42,22 @@ def _register_defaults() -> None:
 def _rewritten(argument: str) -> str:
     """An appended `+exp=` would be merged last, over `runner=`; as a plain choice it keeps its place before it.
 
-    Keys of the optimizer need no `+`, since they are checked against its signature.
+    Keys of the optimizer and the scheduler need no `+`, since they are checked against a signature.
     """
     argument = re.sub(r"^\+{1,2}(exp|faults)=", r"\1=", argument)
-    return re.sub(r"^(optimizer\.\w+=)", r"++\1", argument)
+    return re.sub(r"^((optimizer|runner\.lr_scheduler)\.\w+=)", r"++\1", argument)
 
 
 def _settings(config: DictConfig) -> Settings:
     values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     typed = [override.lstrip("+").partition("=")[0] for override in HydraConfig.get().overrides.task]
+    if isinstance(values.get("log_with"), str):
+        values["log_with"] = [values["log_with"]]
     settings = parse(Settings, values)
+    if "runner.max_train_steps" in typed and settings.runner.num_train_epochs is not None:
+        if "runner.num_train_epochs" in typed:
+            raise InputError("set either runner.max_train_steps or runner.num_train_epochs")
+        settings = replace(settings, runner=replace(settings.runner, num_train_epochs=None))
     if "optimizer._target_" in typed:  # an exp's options for AdamW do not bind another optimizer
         known = factory.accepted_keys(factory.locate(settings.optimizer["_target_"], "optimizer._target_"))
         for key in factory.options_of(settings.optimizer):
@@ -84,7 +91,7 @@ def run_command(command: Callable[[Settings, Any], int]) -> int:
     codes: list[int] = []
 
     def job(config: DictConfig) -> None:
-        if not any(code > 128 for code in codes):  # a signal ends the whole sweep
+        if not any(code >= OUT_OF_TIME for code in codes):  # a signal or the time limit ends the whole sweep
             codes.append(run_plainly(lambda: command(_settings(config), HydraConfig.get())))
 
     set_up_logging()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra._internal.utils import _locate
 from hydra.utils import instantiate
@@ -13,9 +13,6 @@ from hydra.utils import instantiate
 from resilient.errors import InputError
 from resilient.options import unknown
 from resilient.recipe import Recipe
-
-if TYPE_CHECKING:
-    import torch
 
 PREVIOUS = "previous"  # the parameter of a recipe's function that is given the metadata of `init_from`
 
@@ -63,13 +60,13 @@ def has_targets(value: Any) -> bool:
     return "'_target_'" in repr(value)
 
 
-def _built(value: Any) -> Any:
+def built(value: Any) -> Any:
     """Hydra builds nested targets."""
     return instantiate(value, _convert_="all") if has_targets(value) else value
 
 
 def build_recipe(node: Mapping[str, Any], previous: Mapping[str, Any] | None = None) -> Recipe:
-    options = {key: _built(value) for key, value in options_of(node).items()}
+    options = {key: built(value) for key, value in options_of(node).items()}
     function = locate(node["_target_"], "recipe._target_")
     if PREVIOUS in inspect.signature(function).parameters:
         options[PREVIOUS] = copy.deepcopy(
@@ -81,12 +78,14 @@ def build_recipe(node: Mapping[str, Any], previous: Mapping[str, Any] | None = N
     return recipe
 
 
-def build_optimizer(node: Mapping[str, Any], parameters: list[torch.nn.Parameter], rate: float) -> Any:
+def build_optimizer(node: Mapping[str, Any], parameters: list[Any], rate: float) -> Any:
+    """`parameters` may be groups of them."""
     import torch  # only here, so that `predict` can check a folder first
 
     kind = locate(node["_target_"], "optimizer._target_")
     options = {key: tuple(v) if isinstance(v, list) else v for key, v in options_of(node).items() if v is not None}
-    fusable = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+    flat = [p for item in parameters for p in (item["params"] if isinstance(item, dict) else [item])]
+    fusable = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in flat)
     if kind in (torch.optim.AdamW, torch.optim.Adam) and fusable and "foreach" not in options:
         options.setdefault("fused", True)
     return kind(parameters, lr=rate, **options)

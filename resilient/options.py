@@ -59,7 +59,9 @@ def parse(kind: type[T], values: Mapping[str, Any] | None, prefix: str = "") -> 
 def _typed(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _typed(arguments[0], value, key)
+        if (value is None and type(None) in arguments) or (isinstance(value, dict) and dict in arguments):
+            return value
+        return _typed(arguments[0], value, key)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return parse(hint, value, f"{key}.")
     if origin is Literal:

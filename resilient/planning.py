@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,15 @@ from resilient.faults import Faults, inject
 from resilient.guard import precision, rng
 from resilient.options import parse
 from resilient.run_names import default_folder
+from resilient.schedulers import build_scheduler, check_scheduler
 from resilient.trainer.checkpoints import files
 from resilient.trainer.checkpoints.fine_tuning import find_start
 from resilient.trainer.checkpoints.origin import Origin
 from resilient.trainer.launch import devices
 from resilient.trainer.launch.forkserver import launched_by_others
 from resilient.trainer.monitoring import console
+from resilient.trainer.monitoring.other_trackers import check_trackers
+from resilient.trainer.parameter_groups import check_rules
 from resilient.trainer.settings import Job, Settings
 
 log = logging.getLogger("resilient")
@@ -34,7 +38,7 @@ def choose_folder(settings: Settings, hydra: Any, sweep_number: int | None) -> P
     return folder if sweep_number is None else folder / str(sweep_number)
 
 
-def plan(settings: Settings, folder: Path) -> Job:
+def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
     runner, external = settings.runner, launched_by_others()
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if external else runner.num_processes
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
@@ -46,6 +50,10 @@ def plan(settings: Settings, folder: Path) -> Job:
     bf16 = device != "cuda" or machine.has_bf16(ranks)
     precision.resolve(settings.precision, device, bf16 and settings.recovery.allow_bf16)
     factory.check_optimizer(settings.optimizer, runner.learning_rate)
+    if isinstance(runner.lr_scheduler, dict):
+        check_scheduler(runner.lr_scheduler)
+    check_rules(settings.parameter_groups)
+    check_trackers(settings.log_with)
     run_folder.refuse_foreign(folder)
     if settings.resume_from_checkpoint not in (None, "latest") and not files.steps_in(folder):
         Origin(str(settings.resume_from_checkpoint)).check()
@@ -68,9 +76,11 @@ def plan(settings: Settings, folder: Path) -> Job:
         total = int(os.environ["WORLD_SIZE"]) if external else ranks * runner.num_nodes
         log.info("Training on %d %s rank%s, in %s", total, device, "s" * (total > 1), folder)
     faults = parse(Faults, settings.faults, "faults.")
-    drill: Any = partial(inject, faults, runner.max_train_steps, folder) if faults.planned() else None
+    drill: Any = partial(inject, faults, folder=folder) if faults.planned() else None
     return Job(
         replace(settings, run_dir=str(folder)), folder, device,
         partial(own_code.build_and_record, settings.recipe, folder),
         partial(factory.build_optimizer, settings.optimizer), drill,
+        partial(build_scheduler, runner.lr_scheduler) if isinstance(runner.lr_scheduler, dict) else None,
+        started or time.time(),
     )  # fmt: skip

@@ -50,7 +50,9 @@ class Recipe:
             and without gradients. A scalar is a mean over the batch's samples; a pair `(total, count)` is
             summed over the set and then divided. By default, `loss`.
         test_data: Evaluated once, at the end, with the weights that validated best.
-        select_by: The validation metric that picks the best weights. Lower is better.
+        select_by: The validation metric that picks the best weights.
+        higher_is_better: The direction of `select_by`. A well-known name, such as "accuracy" or "wer", needs none.
+            For any other, lower is taken to be better, with a warning.
         lengths: The length of each training sample. When given, a batch holds samples of similar length.
         preview: `preview(model)` gives named pictures, audio and tables. It runs on the first rank at each
             validation, in eval mode and without gradients.
@@ -75,6 +77,7 @@ class Recipe:
     _: KW_ONLY
     test_data: Any = None
     select_by: str = "loss"
+    higher_is_better: bool | None = None
     lengths: Sequence[int] | None = None
     preview: Callable[[Any], Mapping[str, Image | Audio | Table]] | None = None
     predict: Callable[..., None] | None = None

@@ -105,6 +105,8 @@ def _user_choices(config: Mapping[str, Any], hydra: Any) -> dict[str, Any]:
         key = ("~" if override.is_delete() else "") + override.get_key_element().lstrip("+~")
         typed.update(_leaves(key, override.value(), config))
     files = [dict(_leaves(package, content, config)) for package, content in _user_files(hydra)]
+    for values in (typed, *files):
+        values.pop("runner.time_limit_s", None)  # each job of a run may have its own
     return {"overrides": typed, "files": files}
 
 

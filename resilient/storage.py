@@ -55,6 +55,18 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], durable: bool
     The library's writer refuses tied weights and cannot hash as it goes. This one streams a tensor at a time and
     releases the GIL, so it can run beside training. Files are read with the library.
     """
+    return write_chunks(path, _safetensors(tensors), durable)
+
+
+def checksum_of_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
+    """What `write_tensors` would return."""
+    digest = xxhash.xxh3_128()
+    for chunk in _safetensors(tensors):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _safetensors(tensors: Mapping[str, torch.Tensor]) -> Iterator[Any]:
     import torch
 
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps every tensor aligned
@@ -78,7 +90,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], durable: bool
                 data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
                 yield from (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
 
-    return write_chunks(path, chunks(), durable)
+    return chunks()
 
 
 def checksum(path: Path) -> str:

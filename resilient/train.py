@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
+import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from resilient.errors import InputError
 from resilient.trainer.launch import forkserver
@@ -15,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("resilient")
 
 
-def _train(settings: Settings, hydra: Any) -> int:
+def _train(started: float, settings: Settings, hydra: Any) -> int:
     from resilient.planning import choose_folder, plan
     from resilient.run_folder import read_summary
 
@@ -27,7 +32,7 @@ def _train(settings: Settings, hydra: Any) -> int:
     if read_summary(folder).get("status") == "finished":
         log.info("%s has finished, and is left as it is. To train on, give it as resume_from_checkpoint.", folder)
         return 0
-    job = plan(settings, folder)
+    job = plan(settings, folder, started)
     if external:
         from resilient.trainer.launch.worker import run_rank
         from resilient.trainer.watchdog import exit_now
@@ -38,13 +43,21 @@ def _train(settings: Settings, hydra: Any) -> int:
     return launch(job)
 
 
+def _start_of_the_job() -> float:
+    """torchrun starts its ranks anew after a failure, so under it the job is as old as their parent."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return time.time()
+    return time.time() - (psutil.Process().create_time() - psutil.Process(os.getppid()).create_time())
+
+
 def main() -> int:
+    started = _start_of_the_job()
     only_asks = {"-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info"} & {a.split("=")[0] for a in sys.argv}
     if not forkserver.launched_by_others() and not only_asks:
         forkserver.start()  # before the slow imports below, so that both processes make them at once
     from resilient.config import run_command
 
-    return run_command(_train)
+    return run_command(partial(_train, started))
 
 
 if __name__ == "__main__":

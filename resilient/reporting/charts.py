@@ -55,6 +55,9 @@ def draw_charts(run: Run) -> str:
         ("Loss scale", "short", "powers of two", [curve("scale", "loss_scale")]),
         ("Learning rate", "short", "even", [curve("rate", "learning_rate")]),
     ]
+    if run.selected != "val/loss":
+        title = text(f"{run.selected} ({'higher' if run.higher_is_better else 'lower'} is better)")
+        charts.insert(1, (title, "short", "even", [held_out._replace(value=validation[run.selected])]))
     backdrop = bands + _rules(marks)
     return _timeline(marks, bands, x) + "".join(_chart(*chart, x, backdrop) for chart in charts)
 

@@ -33,6 +33,8 @@ class Run:
     events: list[Intervention]
     rows: dict[str, np.ndarray]  # of metrics.jsonl, with "abandoned"
     validation: dict[str, np.ndarray]  # of validation.jsonl, likewise
+    selected: str  # the column of the metric that picks the best weights
+    higher_is_better: bool
 
 
 def inside(folder: Path, name: str | Path) -> Path | None:
@@ -67,10 +69,13 @@ def read_run(folder: Path) -> Run:
     events = [_intervention(row) for row in read_rows(log)] if log else []
     rows = _in_order(read_columns(inside(folder, "metrics.jsonl"), ["attempt", "step", *CURVES]))
     rows["abandoned"] = find_abandoned(rows, events, number(summary.get("step")))
-    validation = _in_order(read_columns(inside(folder, "validation.jsonl"), ["attempt", "step", "val/loss"]))
+    recipe = read_record(folder, "recipe.json")
+    selected = f"val/{recipe.get('select_by', 'loss')}"
+    columns = list(dict.fromkeys(["attempt", "step", "val/loss", selected]))
+    validation = _in_order(read_columns(inside(folder, "validation.jsonl"), columns))
     row = np.searchsorted(rows["attempt"], validation["attempt"])
     validation["abandoned"] = np.append(rows["abandoned"], False)[row]
-    return Run(folder, summary, events, rows, validation)
+    return Run(folder, summary, events, rows, validation, selected, recipe.get("higher_is_better") is True)
 
 
 def _intervention(row: dict[str, Any]) -> Intervention:

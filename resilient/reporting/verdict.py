@@ -61,8 +61,10 @@ def _figures(run: Run) -> list[tuple[str, object]]:
         ]
     named = {"world_size": "ranks", "best_step": "best step by validation", "checkpoint": "newest checkpoint"}
     facts = [(label, summary[key]) for key, label in named.items() if summary.get(key) is not None]
+    if summary.get("best_score") is not None:
+        facts.insert(0, (f"{'highest' if run.higher_is_better else 'lowest'} {run.selected}", summary["best_score"]))
     if not isinstance(metrics := summary.get("metrics"), dict):
-        logs = {"train/loss": rows, "val/loss": run.validation}
+        logs = {"train/loss": rows, "val/loss": run.validation, run.selected: run.validation}
         kept = {name: log[name][np.isfinite(log[name]) & ~log["abandoned"]] for name, log in logs.items()}
         metrics = {name: float(values[-1]) for name, values in kept.items() if values.size}
     return [*list(metrics.items())[:MOST_METRICS], *figures, *facts]

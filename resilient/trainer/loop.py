@@ -25,9 +25,11 @@ from resilient.trainer.evaluation.evaluator import Evaluator
 from resilient.trainer.monitoring.console import Progress
 from resilient.trainer.monitoring.tracking import Tracker
 from resilient.trainer.settings import Job
+from resilient.trainer.stopping import TimeLimit
 from resilient.trainer.watchdog import Watchdog
 
 INTERRUPT = "interrupt"
+TIME_IS_UP = "The time of runner.time_limit_s is nearly up"
 
 
 class Trainer:
@@ -36,27 +38,36 @@ class Trainer:
     def __init__(self, job: Job, world_size: int, watchdog: Watchdog, tracker: Tracker) -> None:
         self.runner, self.watchdog, self.tracker = job.settings.runner, watchdog, tracker
         start = find_start(job.settings, job.folder)
-        self.recipe, self.engine = recipe, engine = build(job, world_size, lambda: start.recipe(job.build_recipe))
+        recipe, engine, self.schedule, self.stopping, grouping = build(
+            job, world_size, lambda: start.recipe(job.build_recipe)
+        )
+        self.recipe, self.engine, self.selection = recipe, engine, self.stopping.selection
+        self.time_limit = TimeLimit(self.runner.time_limit_s, job.started)
         self.ranks = engine.ranks
         watchdog.ranks, first = self.ranks, self.ranks.first
         self.metrics: dict[str, float] = {}  # the latest of each, for the summary
         self.best_step: int | None = None
+        self.best_score: float | None = None
         self.interrupted = False
         self.in_hand: list[int] = []  # the samples of the window under way
         quarantine = Quarantine(job.folder / "quarantine.tsv" if first else None, sample_namer(recipe.train_data))
         kind = IterableStream if is_iterable(recipe.train_data) else Stream
-        self.waiter = Waiter(self.ranks, job.settings.recovery, lambda: bool(watchdog.signal))
+        self.waiter = Waiter(self.ranks, job.settings.recovery, self._must_leave)
         self.stream = kind(recipe, job, self.waiter, quarantine, engine.state.weights.smallest_batch)
-        self.evaluator = Evaluator(job, recipe, engine, tracker, self.metrics, self.waiter)
+        needs_score = self.stopping.patience is not None or self.schedule.follows_validation
+        self.evaluator = Evaluator(job, recipe, engine, tracker, self.metrics, self.waiter, needs_score)
         self.rows = RowLog(job.folder / "metrics.jsonl") if first else None
         self.checkpoints = CheckpointManager(
-            job, recipe, engine, self.stream, self.metrics, lambda: bool(watchdog.signal)
+            job, recipe, engine, self.stream, self.metrics, self.stopping, grouping, self._must_leave
         )
         self.checkpoints.resume(self.rows.last.get("attempt", 0) if self.rows else 0)
+        if self.selection.doubt:
+            engine.events.warn("direction of select_by", self.selection.doubt)
+        tracker.start_others()
         if first:
-            describe_recipe(recipe, start.record(), job.folder)
+            describe_recipe(recipe, start.record() | self.selection.record(), job.folder)
         self.bad_data = BadData(engine, self.stream, job.settings.recovery.max_bad_share)
-        self.progress = Progress(self.step, self.runner.max_train_steps, shown=first)
+        self.progress = Progress(self.step, self.stopping.last_step, shown=first)
 
     @property
     def step(self) -> int:
@@ -67,13 +78,13 @@ class Trainer:
         return self.engine.state.counters.attempt
 
     def run(self) -> tuple[str, str | None]:
-        """The status, and the reason if the run ended early."""
+        """The status, and the reason if the run ended before its last step."""
         try:
             self.checkpoints.begin()
             self.bad_data.recheck()
             self.bad_data.enforce_limit()
             while True:
-                while self.step < self.runner.max_train_steps and not (self.interrupted or self.waiter.agreed):
+                while not (self.stopping.is_over(self.step) or self.interrupted or self.waiter.agreed):
                     if report := self._attempt():
                         self._after_attempt(report)
                 with self._slowly():
@@ -86,19 +97,24 @@ class Trainer:
                         if reason := self.bad_data.report_outage():
                             self._follow_events()
                             return "stopped", reason
-                        return "interrupted", "A signal arrived. Run the same command again to go on."
+                        cause = "A signal arrived" if any(self.ranks.gather(self.watchdog.signal)) else TIME_IS_UP
+                        return "interrupted", f"{cause}. Run the same command again to go on."
                     if sound and self._finish():
-                        return "finished", None
+                        return "finished", self.stopping.early_reason(self.step)
         except TrainingStopped as stop:
             with self._slowly():
                 self._follow_events(rewound=True)
                 self.checkpoints.save_after_stop()
             return "stopped", str(stop)
 
+    def _must_leave(self) -> bool:
+        """On this rank. A time limit ends a run as a signal does."""
+        return bool(self.watchdog.signal) or self.time_limit.reached(self.checkpoints.store.longest_save_s)
+
     def _attempt(self) -> Report | None:
         """None if a rank gave up waiting for its data. Nothing has changed then."""
         started, step, window = time.perf_counter(), self.step, self.runner.gradient_accumulation_steps
-        if self.watchdog.signal:
+        if self._must_leave():
             self.engine.send(INTERRUPT)
         self.watchdog.slow |= self.stream.must_start_workers
         start = self.stream.state_dict()
@@ -112,6 +128,7 @@ class Trainer:
             self.stream.load_state_dict(start)
             return None
         self.in_hand = []
+        self.time_limit.note_step(time.perf_counter() - started)
         self.watchdog.slow = False  # only now, since the first step may compile
         for message in self.engine.take_messages():
             if isinstance(message, ReadTrouble):
@@ -148,17 +165,24 @@ class Trainer:
         self.bad_data.enforce_limit()
         if self.ranks.first:
             store.advance()
-        if not report.applied or rewound or self.interrupted or self.step >= self.runner.max_train_steps:
+        if not report.applied or rewound or self.interrupted or self.step >= self.stopping.last_step:
             return
         validate = self.step % self.runner.validation_steps == 0
         save = self.step % self.runner.checkpointing_steps == 0
         if validate or save:
             with self._slowly():
                 if self.engine.check():
-                    score = self.evaluator.validate().means().get(self.recipe.select_by) if validate else None
-                    if save or self.ranks.share(score is not None and score < store.best_score):
+                    score = self._validate() if validate else None
+                    if save or self.ranks.share(score is not None and store.beats_all(score)):
                         self.checkpoints.save(score)
                 self._follow_events()
+
+    def _validate(self) -> float | None:
+        """The score, which early stopping and the schedule then know."""
+        if (score := self.evaluator.validate().means().get(self.selection.metric)) is not None:
+            self.selection.scores[self.step] = score
+            self.schedule.validated()
+        return score
 
     def _follow_events(self, events: tuple[Event, ...] = (), rewound: bool = False) -> bool:
         """Pass events on, and follow a rollback; whether there was one."""
@@ -170,6 +194,7 @@ class Trainer:
         if rewound := rewound or rollbacks != self.stream.rollbacks:
             self.stream.reseed(rollbacks)
             self.metrics.clear()
+            self.selection.rewind(self.step)
             with self._slowly():
                 if self.ranks.first:
                     self.checkpoints.store.rewind(self.step)
@@ -199,7 +224,7 @@ class Trainer:
         if last:
             self.checkpoints.store.trust_all()
             best = self.checkpoints.store.best()
-        self.best_step = self.ranks.share(best.step if best else None)
+        self.best_step, self.best_score = self.ranks.share((best.step, best.score) if best else (None, None))
         if self.recipe.test_data is not None:
             if earlier := self.best_step not in (None, self.step):
                 self.engine.history.restore(best.state if best else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -26,8 +27,11 @@ class Runner:
     eval_batch_size: int | None = at_least(1, None)
     gradient_accumulation_steps: int = at_least(1, 1)
     max_train_steps: int = at_least(1, 1000)
+    num_train_epochs: float | None = above(0, None)
+    early_stopping_patience: int | None = at_least(1, None)
+    time_limit_s: float | None = above(0, None)
     learning_rate: float = above(0, 1e-3)
-    lr_scheduler: Literal["cosine", "linear", "constant", "inverse_sqrt"] = "cosine"
+    lr_scheduler: Literal["cosine", "linear", "constant", "inverse_sqrt"] | dict = "cosine"
     lr_warmup_steps: int = at_least(0, 0)
     checkpointing_steps: int = at_least(1, 500)
     keep_checkpoints: int = at_least(1, 3)
@@ -72,12 +76,14 @@ class Settings:
     prebuild: bool = False
     recipe: dict = field(default_factory=lambda: {"_target_": None})
     optimizer: dict = field(default_factory=lambda: {"_target_": "torch.optim.AdamW"})
+    parameter_groups: list = field(default_factory=list)
     clip: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
     runner: Runner = field(default_factory=Runner)
     ema: EmaSettings = field(default_factory=EmaSettings)
     loss_scale: LossScale = field(default_factory=LossScale)
     recovery: TrainerRecovery = field(default_factory=TrainerRecovery)
+    log_with: list = field(default_factory=list)
     wandb: Wandb = field(default_factory=Wandb)
 
     def plain(self) -> dict[str, Any]:
@@ -93,4 +99,6 @@ class Job:
     device: str
     build_recipe: Callable[..., Recipe]  # given `previous`, if there is any
     build_optimizer: Callable[..., Any]
-    drill: Callable[[Recipe, Callable[[], int]], Recipe] | None = None  # adds faults, given a way to read the step
+    drill: Callable[..., Recipe] | None = None  # adds faults, given the last step and a way to read the present one
+    build_scheduler: Callable[..., Any] | None = None  # None for a built-in schedule
+    started: float = field(default_factory=time.time)  # when the command did

@@ -11,6 +11,7 @@ from resilient.guard.engine import Engine
 from resilient.guard.state.registry import MODEL, TrainState, is_kept
 from resilient.guard.state.snapshots import Snapshot
 from resilient.packing import Packed, pack
+from resilient.trainer.checkpoints import frozen
 from resilient.trainer.checkpoints.files import Checkpoint
 
 
@@ -28,7 +29,9 @@ def capture(engine: Engine, trainers_own: dict[str, Any]) -> tuple[Checkpoint, S
     whole = Packed({**changing.skeleton, "model": model}, {**with_frozen.tensors, **changing.tensors})
     keys, rest = state.weights.state_keys()
     not_rewound = {**state.save(is_kept), **trainers_own, "optimizer": state.objective.optimizer_name}
-    return Checkpoint(state.step, whole, keys, rest, not_rewound), snapshot
+    unmoved = state.weights.frozen()
+    apart = frozenset(unmoved if frozen.worth_sharing(unmoved, state.weights.shared()) else ())
+    return Checkpoint(state.step, whole, keys, rest, not_rewound, frozen=apart), snapshot
 
 
 def load(engine: Engine, checkpoint: Checkpoint | None) -> dict[str, Any]:

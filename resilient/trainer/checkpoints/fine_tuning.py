@@ -93,7 +93,7 @@ def take_weights(recipe: Recipe, typed: str) -> None:
 def _read(source: Path) -> Tensors:
     if source.is_file():
         return read_file(source)
-    if source.name == "final":
+    if source.name == "final" and (source / "ema.safetensors").exists():
         return read_weights(source.parent)
     if (source / "model.safetensors").exists() and not (source / "manifest.json").exists():
         return read_file(source / "model.safetensors")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -15,14 +15,15 @@ from resilient.guard.engine import Engine
 from resilient.guard.events import Failure
 from resilient.recipe import Recipe
 from resilient.run_folder import release_room, run_of
-from resilient.storage import publish, write_tensors
-from resilient.trainer.checkpoints import contents, elsewhere, files, meaning
+from resilient.trainer.checkpoints import contents, elsewhere, files, frozen, meaning
+from resilient.trainer.checkpoints.export import write_final
 from resilient.trainer.checkpoints.files import Checkpoint
 from resilient.trainer.checkpoints.origin import Origin
 from resilient.trainer.checkpoints.store import CheckpointStore
 from resilient.trainer.data.quarantine import read_entries
 from resilient.trainer.data.stream import Stream
 from resilient.trainer.settings import Job
+from resilient.trainer.stopping import Stopping
 
 log = logging.getLogger("resilient")
 WAIT_AFTER_SIGNAL_S = 20.0  # schedulers and torchrun commonly kill 30 s after their SIGTERM
@@ -32,17 +33,14 @@ class CheckpointManager:
     """Owns the checkpoint store, and what the trainer saves beside the engine's state."""
 
     def __init__(
-        self,
-        job: Job,
-        recipe: Recipe,
-        engine: Engine,
-        stream: Stream,
-        metrics: dict[str, float],
-        signalled: Callable[[], bool],
-    ) -> None:
+        self, job: Job, recipe: Recipe, engine: Engine, stream: Stream, metrics: dict[str, float], stopping: Stopping,
+        grouping: list[list[str]] | None, signalled: Callable[[], bool],
+    ) -> None:  # fmt: skip
         self.folder, self.engine, self.stream, self.metrics = job.folder, engine, stream, metrics
         self.ranks, runner = engine.ranks, job.settings.runner
-        self.store = CheckpointStore(job.folder, runner.keep_checkpoints, engine.history.snapshots.trust)
+        self._model, self._stopping, self._selection = recipe.model, stopping, stopping.selection
+        trust = engine.history.snapshots.trust
+        self.store = CheckpointStore(job.folder, runner.keep_checkpoints, trust, self._selection.sign)
         asked = job.settings.resume_from_checkpoint
         self._origin = None if asked in (None, "latest") else Origin(str(asked))
         self._origin_record: dict[str, Any] = {"origin": None}  # on the first rank
@@ -51,13 +49,14 @@ class CheckpointManager:
         self._holds_live_tensors = False  # the last checkpoint, if there was no room for a snapshot
         self.disk_full = False  # whether that stopped the run
         self._batch = {"ranks": self.ranks.size, "samples": stream.stride * runner.gradient_accumulation_steps}
-        self._meaning, self._last_step = meaning.meaning_of(recipe), runner.max_train_steps
+        self._meaning, self._grouping = meaning.meaning_of(recipe), grouping
         self._trusted, self._saved = True, False  # of the state that the run starts from
 
     def resume(self, last_attempt: int) -> None:
         """Load the checkpoint to go on from, if there is one, and what the run has learnt since."""
         engine, ranks, step = self.engine, self.ranks, 0
         checkpoint, own = self._find() if ranks.first else (None, False)
+        self._selection.load_state_dict(ranks.share(checkpoint.kept.get("selection", {}) if checkpoint else {}))
         if refusal := ranks.share(checkpoint and self._refusal(checkpoint, own)):
             raise InputError(refusal)
         if (trusted := ranks.share(checkpoint.trusted if checkpoint else None)) is not None:
@@ -91,12 +90,15 @@ class CheckpointManager:
         if changed := meaning.changes(self._meaning, checkpoint.kept, run_of(source)):
             listed = "; ".join(changed[:5])
             return f"{source} cannot be resumed, since its weights would change meaning: {listed}. {fine_tune}"
+        if checkpoint.kept.get("grouping") != self._grouping:
+            return f"{source} cannot be resumed, since parameter_groups now makes other groups. {fine_tune}"
         # Such a run may have ended for lack of room, with only its export left to do.
         same_run = self.folder in (source, source.parent) or source.parent.name.startswith(files.ELSEWHERE_PREFIX)
-        if checkpoint.step >= self._last_step and not same_run:
+        if self._stopping.is_over(checkpoint.step) and not same_run:
+            why = self._stopping.early_reason(checkpoint.step) or f"This run ends at step {self._stopping.last_step}."
             return (
-                f"{source} is at step {checkpoint.step} and this run ends at step {self._last_step}, so there is no "
-                f"step left to make. {fine_tune}; to go on where it was, raise runner.max_train_steps"
+                f"{source} is at step {checkpoint.step}, with no step left to make. {why} {fine_tune}; "
+                "to go on where it was, raise the steps, epochs or patience"
             )
         return None
 
@@ -106,6 +108,7 @@ class CheckpointManager:
         It is the run's newest, unless `resume_from_checkpoint` names one that the run has not yet started from.
         """
         self.store.open()
+        self._mend_frozen()
         own, origin = self.store.resume_point(), self._origin
         if origin is None or origin.path == self.folder:
             self._origin_record = origin.record(None) if origin else self._origin_record
@@ -118,9 +121,18 @@ class CheckpointManager:
                 )  # fmt: skip
             self._origin_record = origin.record(own.kept.get("origin_weights"))
             return own, True
-        checkpoint, weights = origin.read()
+        checkpoint, weights = origin.read(self.folder)
         self._origin_record = origin.record(weights)
         return checkpoint, False
+
+    def _mend_frozen(self) -> None:
+        """If the file of frozen weights is lost or damaged, the recipe may have just built the very same ones."""
+        own = [files.folder_of(self.folder, step) for step in files.steps_in(self.folder)]
+        for folder in own[:1] + (self._origin.folders()[:1] if self._origin else []):
+            with suppress(InputError, OSError):
+                digest = files.read_manifest(folder).get("frozen")
+                if digest and not frozen.find(digest, [folder.resolve().parent, self.folder]):
+                    frozen.write(self.engine.state.weights.frozen(), self.folder, only_as=digest)
 
     def begin(self) -> None:
         """Make the starting state the first one to go back to, in memory and on disk."""
@@ -133,9 +145,9 @@ class CheckpointManager:
         if self.ranks.first:
             self.store.wait()  # one write at a time bounds the memory that is lent
         own: dict[str, Any] = {"stream": self.stream.state_dict(), "batch": self._batch, **self._origin_record}
-        if (
-            taken := contents.capture(self.engine, {**own, "metrics": dict(self.metrics), "meaning": self._meaning})
-        ) is None:
+        own |= {"metrics": dict(self.metrics), "selection": self._selection.state_dict()}
+        own |= {"meaning": self._meaning, "grouping": self._grouping}
+        if (taken := contents.capture(self.engine, own)) is None:
             return None
         checkpoint, source = replace(taken[0], score=score, trusted=trusted), taken[1]
         self.store.offer(checkpoint, source, now or source is None)
@@ -154,7 +166,7 @@ class CheckpointManager:
 
     def save_after_signal(self) -> None:
         if reason := self._ensure_written(self.save(now=True)):
-            self._stop(f"a signal arrived, and the checkpoint could not be written ({reason})")
+            self._stop(f"the run was interrupted, and the checkpoint could not be written ({reason})")
 
     def save_after_stop(self) -> None:
         engine = self.engine
@@ -163,10 +175,13 @@ class CheckpointManager:
             self._ensure_written(self.save(now=True, trusted=True))
 
     def export(self, last: Checkpoint | None, best: Checkpoint | None) -> None:
-        if reason := self._retry("final/", last, lambda checkpoint: self._write_final(checkpoint, best)):
+        def write(checkpoint: Checkpoint) -> None:
+            self.store.wait()
+            write_final(self.folder, self._model, checkpoint, best, self.engine.events.warn)
+
+        if reason := self._retry("final/", last, write):
             self._stop(f"final/ could not be written ({reason})")
         if self.ranks.first:
-            self.store.wait()
             elsewhere.bring_back(self.folder)
 
     def _ensure_written(self, checkpoint: Checkpoint | None) -> str | None:
@@ -208,15 +223,3 @@ class CheckpointManager:
         raise TrainingStopped(
             self.engine.announce("stop", Failure("disk", text), str(self.ranks.share(remedy))).message
         )
-
-    def _write_final(self, last: Checkpoint, best: Checkpoint | None) -> None:
-        partial = self.folder / ".final.partial"
-        try:
-            partial.mkdir()
-            write_tensors(partial / "model.safetensors", last.weights())
-            write_tensors(partial / "ema.safetensors", last.weights(ema=True))
-            if best:
-                write_tensors(partial / "best.safetensors", best.weights(ema=True))
-            publish(partial, self.folder / "final")
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)

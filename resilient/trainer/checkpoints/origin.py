@@ -16,7 +16,7 @@ class Origin:
     def __init__(self, typed: str) -> None:
         self.typed, self.path = typed, Path(typed).expanduser().resolve()
 
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
         """Newest first."""
         return [files.folder_of(self.path, step) for step in files.steps_in(self.path)] or [self.path]
 
@@ -26,11 +26,11 @@ class Origin:
         if not (self.path / "manifest.json").exists() and not files.steps_in(self.path):
             raise InputError(f"resume_from_checkpoint={self.typed} is neither a checkpoint nor a run that has one")
 
-    def read(self) -> tuple[files.Checkpoint, str | None]:
+    def read(self, run: Path) -> tuple[files.Checkpoint, str | None]:
         """The checkpoint, and the checksum by which its weights can be recognised at another path."""
         self.check()
-        folder = self._folders()[0]
-        return files.read(folder), _weights_checksum(folder)
+        folder = self.folders()[0]
+        return files.read(folder, run), _weights_checksum(folder)
 
     def record(self, weights: str | None) -> dict[str, Any]:
         """What the run's own checkpoints keep. Those of version 0.1.0 have only the first key."""
@@ -46,7 +46,7 @@ class Origin:
         before, weights = Path(kept["origin"]), kept.get("origin_weights")
         if self.path == before or self.typed == kept.get("origin_as_typed"):
             return True
-        if weights and weights in map(_weights_checksum, self._folders()):
+        if weights and weights in map(_weights_checksum, self.folders()):
             return True
         if weights and (self.path / "manifest.json").exists():
             return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +14,7 @@ from resilient.guard.state.snapshots import Snapshot
 from resilient.guard.state.trust import Probation, Trust
 from resilient.run_folder import set_aside
 from resilient.storage import optional_write
-from resilient.trainer.checkpoints import elsewhere, files
+from resilient.trainer.checkpoints import elsewhere, files, frozen
 from resilient.trainer.checkpoints.files import Checkpoint, Damaged
 
 log = logging.getLogger("resilient")
@@ -29,8 +29,10 @@ class _Offer(NamedTuple):
 class CheckpointStore:
     """Owns the run's checkpoint folders. One is written after one healthy update, and trusted as a snapshot is."""
 
-    def __init__(self, run: Path, keep: int, trust: Trust) -> None:
-        self.run, self.keep, self.trust = run, keep, trust
+    def __init__(self, run: Path, keep: int, trust: Trust, sign: float = 1.0) -> None:
+        """The best score is the lowest, once multiplied by `sign`."""
+        self.run, self.keep, self.trust, self._sign = run, keep, trust, sign
+        self.longest_save_s = 0.0
         self._waiting: _Offer | None = None
         self._on_probation: dict[int, Probation] = {}  # by step
         self._scores: dict[int, float] = {}
@@ -77,9 +79,10 @@ class CheckpointStore:
         return None
 
     def resume_point(self) -> Checkpoint | None:
-        steps = files.steps_in(self.run)
+        steps, started = files.steps_in(self.run), time.monotonic()
         if (found := self.newest(steps)) is None and steps:
             raise InputError(f"every checkpoint in {self.run} is damaged; restore one, or use another run_dir")
+        self.longest_save_s = time.monotonic() - started  # the best guess until one has been written
         return found
 
     def trusted_before(self, step: int) -> Snapshot | None:
@@ -88,14 +91,15 @@ class CheckpointStore:
         found = self.newest(steps)
         return Snapshot(found.step, found.state, self.trust.probation(passed=True)) if found else None
 
-    @property
-    def best_score(self) -> float:
-        return min(self._scores.values(), default=math.inf)
+    def beats_all(self, score: float) -> bool:
+        return all(self._sign * score < self._sign * other for other in self._scores.values())
 
     def best(self) -> Checkpoint | None:
         self.wait()
         on_disk = set(files.steps_in(self.run))
-        return self.newest(sorted(on_disk & self._scores.keys(), key=lambda step: (self._scores[step], -step)))
+        return self.newest(
+            sorted(on_disk & self._scores.keys(), key=lambda step: (self._sign * self._scores[step], -step))
+        )
 
     def offer(self, checkpoint: Checkpoint, source: Snapshot | None, now: bool = False) -> None:
         """`source` lends its memory to the checkpoint."""
@@ -121,12 +125,14 @@ class CheckpointStore:
         self._on_probation[checkpoint.step] = probation
 
         def write() -> None:
+            started = time.monotonic()
             try:
                 if source:
                     source.wait()
                 with optional_write(folder := files.folder_of(self.run, checkpoint.step)):
                     files.write(checkpoint, folder)
             finally:
+                self.longest_save_s = max(self.longest_save_s, time.monotonic() - started)
                 if source:
                     source.lent = False
 
@@ -165,7 +171,7 @@ class CheckpointStore:
     def _trust(self, steps: list[int]) -> None:
         for step in steps:
             del self._on_probation[step]
-        scores = dict(self._scores)
+        scores = {step: self._sign * score for step, score in self._scores.items()}
 
         def mark_and_prune() -> None:
             for folder in [files.folder_of(self.run, step) for step in steps]:
@@ -181,6 +187,7 @@ class CheckpointStore:
             for step in files.steps_in(self.run, "abandoned-"):
                 if trusted and step <= trusted[0]:
                     self._remove(step, "abandoned-")
+            frozen.prune(self.run)
 
         self._submit(mark_and_prune)
 

@@ -11,7 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from resilient.errors import InputError
-from resilient.trainer.checkpoints import files
+from resilient.run_folder import read_json
+from resilient.trainer.checkpoints import files, frozen
+from resilient.trainer.checkpoints.export import LAST
 
 log = logging.getLogger("resilient")
 Tensors = dict[str, torch.Tensor]
@@ -22,7 +24,9 @@ def read_weights(source: Path, which: str | None = None) -> Tensors:
     """From a checkpoint, from a run's final/, or else from its newest whole checkpoint."""
     if (final := source / "final").is_dir():
         name = which or ("best" if (final / "best.safetensors").exists() else "ema")
-        return read_file(final / f"{name}.safetensors")
+        if name == "model" and (final / f"{LAST}.safetensors").exists():
+            name = LAST
+        return _frozen_of(final) | read_file(final / f"{name}.safetensors")
     if which == "best":
         raise InputError(f"{source} is no finished run, so it has no best weights; name one of its checkpoints")
     if (source / "manifest.json").exists():
@@ -36,6 +40,17 @@ def read_weights(source: Path, which: str | None = None) -> Tensors:
             log.warning("%s has not finished; using checkpoint-%d", source, step)
             return weights
     raise InputError(f"{source} holds no weights yet")
+
+
+def _frozen_of(final: Path) -> Tensors:
+    if not (path := final / frozen.RECORD).exists():
+        return {}
+    record = read_json(path)
+    try:
+        keys, tensors = record["keys"].items(), files.read_frozen(final, record["frozen"])
+        return {key: tensors[name] for key, name in keys}
+    except (KeyError, AttributeError, TypeError):
+        raise InputError(f"{path} is damaged") from None
 
 
 def read_file(path: Path) -> Tensors:

@@ -28,8 +28,11 @@ class Evaluator:
     """Owns validation.jsonl."""
 
     def __init__(
-        self, job: Job, recipe: Recipe, engine: Engine, tracker: Tracker, metrics: dict[str, float], waiter: Waiter
-    ) -> None:
+        self, job: Job, recipe: Recipe, engine: Engine, tracker: Tracker, metrics: dict[str, float], waiter: Waiter,
+        needs_score: bool,
+    ) -> None:  # fmt: skip
+        self._may_lack = () if needs_score else ("loss",)  # the default of `select_by`
+        self._latest: tuple[tuple[int, int], Scores] | None = None  # at an attempt and a step
         self.job, self.recipe, self.state, self.tracker = job, recipe, engine.state, tracker
         self.ranks, self.metrics, self.engine = engine.ranks, metrics, engine
         self.validator = Validator(recipe, job, waiter, self.state.precision)
@@ -37,11 +40,15 @@ class Evaluator:
 
     def validate(self) -> Scores:
         """Collective. The scores are empty when the recipe has no validation data."""
+        now = self.state.counters.attempt, self.state.step
+        if self._latest and self._latest[0] == now:  # as when early stopping has just ended the run
+            return self._latest[1]
         scores = Scores() if self.recipe.val_data is None else self.measure(self.recipe.val_data, "val")
-        if scores.sums and self.recipe.select_by not in (*scores.sums, "loss"):
+        if scores.sums and self.recipe.select_by not in (*scores.sums, *self._may_lack):
             raise InputError(f"select_by={self.recipe.select_by} is not among the metrics {', '.join(scores.sums)}")
         if scores.complete and self.ranks.first:
             self._preview()
+        self._latest = (now, scores) if scores.complete else None
         return scores
 
     def measure(self, dataset: Any, prefix: str) -> Scores:

@@ -34,6 +34,7 @@ from resilient.trainer.loop import Trainer
 from resilient.trainer.monitoring import console
 from resilient.trainer.monitoring.tracking import Tracker
 from resilient.trainer.settings import Job
+from resilient.trainer.stopping import OUT_OF_TIME
 from resilient.trainer.watchdog import RESTART_ME, Watchdog, exit_now
 
 log = logging.getLogger("resilient")
@@ -198,7 +199,7 @@ class Worker:
     def _end(self, ranks: Ranks, status: str, reason: str | None) -> int:
         self.watchdog.slow = self.watchdog.can_save = True
         heard = max(ranks.gather(self.watchdog.signal))
-        code = {"finished": 0, "stopped": STOPPED, "interrupted": 128 + heard}[status]
+        code = {"finished": 0, "stopped": STOPPED, "interrupted": 128 + heard if heard else OUT_OF_TIME}[status]
         if self.trainer:
             self.trainer.close()
         if ranks.first:
@@ -223,6 +224,7 @@ class Worker:
         summary = run_folder.write_summary(
             folder, status, step, attempts, self.size,
             trainer.metrics if trainer else {}, reason=reason, best_step=trainer and trainer.best_step,
+            best_score=trainer and trainer.best_score, **(trainer.selection.record() if trainer else {}),
             checkpoint=checkpoint and checkpoint.name, unsaved_steps=max(0, step - (newest or 0)),
             saved_elsewhere=str(checkpoint.readlink()) if checkpoint and files.lies_elsewhere(checkpoint) else None,
             disk_full=bool(trainer and trainer.checkpoints.disk_full),

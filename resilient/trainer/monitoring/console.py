@@ -80,12 +80,20 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
+def _best(summary: Mapping[str, Any]) -> str | None:
+    if summary.get("best_score") is None:
+        return None
+    extreme = "highest" if summary["higher_is_better"] else "lowest"
+    return f"step {summary['best_step']}, with the {extreme} val/{summary['select_by']}, {summary['best_score']:.4g}"
+
+
 def closing_lines(folder: Path, summary: Mapping[str, Any]) -> list[str]:
     counts = ", ".join(f"{count} {action}" for action, count in summary["interventions"].items()) or "none"
     lines = [f"{summary['status'].capitalize()} at step {summary['step']}, after {summary['attempts']} attempts."]
     warnings = [("warning", text) for text in summary["warnings"]]
     places = {
         "metrics": format_metrics(summary["metrics"]),
+        "best": _best(summary),
         "interventions": counts,
         "quarantine": summary.get("quarantined") and f"{summary['quarantined']} in {folder / 'quarantine.tsv'}",
         "audio": next(iter(sorted(folder.glob("media/*.wav"))), None),

@@ -9,6 +9,7 @@ import os
 import queue
 import secrets
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -22,6 +23,7 @@ from resilient.recipe import Audio, Image, Table
 from resilient.storage import read_rows, replace_text
 from resilient.trainer.monitoring.catching_up import EarlierRows, latest_on_disk, latest_on_server
 from resilient.trainer.monitoring.media import clean_samples, plain_rows
+from resilient.trainer.monitoring.other_trackers import OtherTracker
 from resilient.trainer.settings import Settings
 
 log = logging.getLogger("resilient")
@@ -47,6 +49,8 @@ class Tracker:
     def __init__(self, settings: Settings, folder: Path, active: bool) -> None:
         self.settings, self.folder = settings, folder
         self._active = active and (settings.wandb.mode or os.environ.get("WANDB_MODE")) != "disabled"
+        self._other_names = [name for name in dict.fromkeys(settings.log_with) if active and name != "wandb"]
+        self._others: list[OtherTracker] = []
         self._attempt = 0  # the highest that W&B has
         self._run: Any = None
         self._root = folder  # of W&B's files
@@ -60,6 +64,10 @@ class Tracker:
             self._table_is_stale = bool(self._events)
             self._earlier = EarlierRows(folder)
             self._thread.start()
+
+    def start_others(self) -> None:
+        """Those of `log_with`, which get the same rows."""
+        self._others = [OtherTracker(name, self.folder, self.settings.plain()) for name in self._other_names]
 
     def _work(self) -> None:
         try:
@@ -144,6 +152,8 @@ class Tracker:
 
     def row(self, row: Mapping[str, Any]) -> None:
         self._later(lambda: self._log(row))
+        for other in self._others:
+            other.row(row)
 
     def event(self, event: Event, already_listed: bool = False) -> None:
         def send() -> None:
@@ -157,6 +167,8 @@ class Tracker:
                 self._send_table()
 
         self._later(send)
+        for other in self._others:
+            other.text(event.attempt, "interventions", event.message)
 
     def _send_table(self) -> None:
         import wandb
@@ -175,6 +187,8 @@ class Tracker:
                 self._log({"attempt": attempt, **{name: _converted(item) for name, item in media.items()}})
 
         self._later(send)
+        for other in self._others:
+            other.media(attempt, media)
 
     def close(self, summary: Mapping[str, Any], timeout_s: float) -> None:
         def finish() -> None:
@@ -187,9 +201,14 @@ class Tracker:
         self._later(self._send_table)
         self._later(finish)
         self._later(None)
+        deadline = time.monotonic() + timeout_s
+        for other in self._others:
+            other.finish()
         if self._active:
             self._active = False
             self._thread.join(timeout_s)
+        for other in self._others:
+            other.wait(max(0.0, deadline - time.monotonic()))
 
 
 def _converted(item: Image | Audio | Table) -> Any:
