@@ -13,14 +13,28 @@ if TYPE_CHECKING:
     from resilient.guard.events import Event
     from resilient.guard.guard import Guard
     from resilient.guard.report import Report
+    from resilient.integrations import protect
     from resilient.trained import load
 
-__all__ = ["Audio", "Event", "Guard", "Image", "InputError", "Recipe", "Report", "Table", "TrainingStopped", "load"]
+__all__ = [
+    "Audio",
+    "Event",
+    "Guard",
+    "Image",
+    "InputError",
+    "Recipe",
+    "Report",
+    "Table",
+    "TrainingStopped",
+    "load",
+    "protect",
+]
 _NEED_TORCH = {
     "Event": "resilient.guard.events",
     "Guard": "resilient.guard.guard",
     "Report": "resilient.guard.report",
     "load": "resilient.trained",
+    "protect": "resilient.integrations",
 }
 
 

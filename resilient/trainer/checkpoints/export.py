@@ -6,6 +6,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -45,6 +46,9 @@ def write_final(
         if left_out:
             record = {"frozen": frozen.write(last.frozen_tensors(), run), "keys": left_out}
             write_chunks(partial / frozen.RECORD, [json.dumps(record).encode()])
+        for path in partial.rglob("*.safetensors"):  # the libraries leave theirs readable by the owner alone
+            with suppress(OSError):
+                shutil.copymode(partial / "ema.safetensors", path)
         publish(partial, run / "final")
     finally:
         shutil.rmtree(partial, ignore_errors=True)
