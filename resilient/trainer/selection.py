@@ -9,7 +9,8 @@ from typing import Any
 from resilient.recipe import Recipe
 
 LOWER = re.compile(
-    "loss|errors?|err|[wcp]er|eer|r?mse|mae|mase|s?mape|crps|nll|perplexity|ppl|bpc|bpb|distance|fid|mcd|brier|ece"
+    "loss|errors?|err|[wcp]er|eer|r?mse|mae|mase|s?mape|crps|nll|perplexity|ppl|bpc|bpb|distance|fid|brier|ece|"
+    "l1|l2|mel|mcd"
 )
 HIGHER = re.compile(
     "acc|accuracy|f1|fscore|auc|auroc|auprc|precision|recall|bleu|sacrebleu|chrf|meteor|rouge(l|lsum)?|m?iou|psnr|"
