@@ -14,7 +14,7 @@ import torch.distributed as dist
 import toy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from resilient.trainer.checkpoints import files, manager
+from resilient.trainer.checkpoints import export, files
 
 
 def hold_the_gil():
@@ -37,7 +37,7 @@ def fill_the_runs_disk(free_after_tries=None):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return write(path, *arguments)
 
-    files.write_tensors = manager.write_tensors = write_tensors
+    files.write_tensors = export.write_tensors = write_tensors
 
 
 def bug():
