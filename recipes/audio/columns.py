@@ -163,7 +163,8 @@ def text_columns(columns: Columns, first_audio: str) -> Sequence[str]:
         sentences = [name for name in worded if columns.mostly(name, _has_space)]
         likely = _among(worded or candidates, _LIKELY_TEXT_NAMES)
         fitting = list(dict.fromkeys([*likely, *sentences]))
-        chosen = fitting if len(fitting) == 1 and (sentences or len(worded) <= 1) else []
+        in_doubt = len(worded) > 1 or any(columns.mostly(name, _has_space) for name in columns.free)
+        chosen = fitting if len(fitting) == 1 and (sentences or not in_doubt) else []
     if not chosen and columns.free and columns.reading.split:
         columns.ask("text", "it is not clear which column holds the transcripts")
     return columns.take("text", chosen)

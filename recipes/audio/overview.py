@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from .clip import Clip
@@ -19,6 +20,7 @@ _EXAMPLES = 5
 _SHOWN_CHARACTERS = 120
 _FASTEST = 35  # Characters a second. Read English has about 15, and the fastest talk about 25.
 _SLACK = 10  # Characters. The rate of a clip of one word says little.
+_MOST_ALIKE = 100  # Files of one size and text are read to find copies, but not a whole corpus of keywords.
 
 
 def overview(splits: Mapping[str, Timed], characters: str, known: str | None) -> list[str]:
@@ -72,30 +74,36 @@ def shared_clips(train: Timed, held_out: Timed, purpose: str) -> Iterator[str]:
     if not held_out:
         return
     status, digest = functools.cache(_status), functools.cache(_digest)
-    copies = {(status(clip.path)[1], clip.text) for clip, _ in held_out}
-    copies &= {(status(clip.path)[1], clip.text) for clip, _ in train}
+    alike = Counter((status(clip.path)[1], clip.text) for clip, _ in train)
+    held_alike = {(status(clip.path)[1], clip.text) for clip, _ in held_out}
 
     def identities(clip: Clip) -> Iterator[Hashable]:
         file, size = status(clip.path)
         yield file, clip.channel
-        if (size, clip.text) in copies:  # Only these files are worth reading.
+        if (size, clip.text) in held_alike and 0 < alike[size, clip.text] <= _MOST_ALIKE:
             yield digest(clip.path), clip.channel, clip.text
 
-    held = defaultdict(list)
-    for index, (clip, seconds) in enumerate(held_out):
-        for identity in identities(clip):
-            held[identity].append((index, clip.start, seconds))
-    shared = {
-        index
-        for clip, seconds in train
-        for identity in identities(clip)
-        for index, start, length in held.get(identity, ())
-        if min(start + length, clip.start + seconds) - max(start, clip.start) > min(length, seconds) / 2
-    }
+    spans: dict[Hashable, list[tuple[float, float]]] = {key: [] for clip, _ in held_out for key in identities(clip)}
+    for clip, seconds in train:
+        for key in identities(clip):
+            if key in spans:
+                spans[key].append((clip.start, seconds))
+    trained_on = {key: np.array(found).T for key, found in spans.items() if found}
+
+    def overlaps(key: Hashable, start: float, seconds: float) -> bool:
+        starts, lengths = trained_on[key]
+        common = np.minimum(starts + lengths, start + seconds) - np.maximum(starts, start)
+        return bool((common > np.minimum(lengths, seconds) / 2).any())
+
+    shared = [
+        clip
+        for clip, seconds in held_out
+        if any(key in trained_on and overlaps(key, clip.start, seconds) for key in identities(clip))
+    ]
     if shared:
         yield (
             f"The same audio is in both training and {purpose}, so the {purpose} scores will be too good: "
-            f"{len(shared):,} of {counted(len(held_out), f'{purpose} clip')}, such as {held_out[min(shared)][0].name}"
+            f"{len(shared):,} of {counted(len(held_out), f'{purpose} clip')}, such as {shared[0].name}"
         )
 
 

@@ -7,7 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import soundfile
 
@@ -25,10 +25,12 @@ _ROLES = {
 _UNITS = {
     "ms": r"m(illi)?s(ecs?|econds?)?|millis|(start|end|duration)ms",
     "samples": "samples?",
+    "minutes": "mins|minutes?",
     "s": "s|secs?|seconds?",
 }
 _FILLERS = re.compile("segment|seg|clip|utt|utterance|sentence|speech|audio|wav|time|timestamp|ts|t|at|in|pos")
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
+_SECONDS_IN = {"ms": 0.001, "minutes": 60}
 _TOLERANCE_SECONDS = 0.1
 
 
@@ -68,7 +70,9 @@ class Segments:
         self._duration = given["duration"] or (self._named("duration") if self._start else None)
         self._unit = columns.reading.options.time_unit or "s"
         if self._end and not self._start:
-            self._ask_for_times(f"the column {self._end!r} ends a segment, but none starts it", [self._end])
+            raise InputError(
+                self._question(f"the column {self._end!r} ends a segment, but none starts it", [self._end])
+            )
         if self._start:
             self._settle_unit()
         self._channel, self._first_channel = self._channel_column()
@@ -85,11 +89,15 @@ class Segments:
             return
         numeric = [name for name in columns.unknown() if columns.mostly(name, is_number)]
         suspects = [name for name in numeric if self._start or _role(name, strictly=False) in ("start", "end")]
-        for first, second in zip(numeric, numeric[1:]):
-            if not suspects and self._could_be_times(first, second):
-                suspects = [first, second]
-        if suspects:
-            self._ask_for_times(f"{columns.shown(suspects)} may be times within the recordings", suspects)
+        pairs = list(zip(numeric, numeric[1:]))
+        suspects = suspects or next(([a, b] for a, b in pairs if self._could_be_times(a, b, is_end=True)), [])
+        # Almost any two small numbers fit as a start and a duration, so that alone stops nothing.
+        fitting = suspects or next(([a, b] for a, b in pairs if self._could_be_times(a, b, is_end=False)), [])
+        if fitting:
+            question = self._question(f"{columns.shown(fitting)} may be times within the recordings", fitting)
+            if suspects:
+                raise InputError(question)
+            columns.reading.warnings.append(question)
         suspects = [name for name in columns.unknown() if any(_has_digit(row.get(name)) for row in columns.rows[:20])]
         texts = defaultdict(set)
         for clip in clips if suspects or self._start else ():
@@ -97,7 +105,7 @@ class Segments:
         repeated = [path for (path, _), found in texts.items() if len(found) > 1]
         if repeated and 2 * sum(len(found) for found in texts.values() if len(found) > 1) > len(clips):
             problem = f"{repeated[0]} has several transcripts, and no known column says where each ends"
-            self._ask_for_times(problem, suspects or [str(self._start)])
+            raise InputError(self._question(problem, suspects or [str(self._start)]))
 
     def _named(self, role: str) -> str | None:
         columns = self._columns
@@ -130,7 +138,7 @@ class Segments:
         # A recording that cannot be opened is reported when it is decoded.
         rate = (header.rate if (header := self._header(path)) else 1) if unit == "samples" else 1
         try:
-            return parse_seconds(str(row[name]), 0.001 if unit == "ms" else 1 / rate)
+            return parse_seconds(str(row[name]), _SECONDS_IN.get(unit, 1) / rate)
         except ValueError:
             raise ValueError(f"has {name} {row[name]!r}, which is not a time") from None
 
@@ -173,7 +181,7 @@ class Segments:
         errors = [abs(end - start - duration) for (_, start, end, _), duration in zip(sampled, durations)]
         return bool(errors) and max(errors) < _TOLERANCE_SECONDS
 
-    def _could_be_times(self, first: str, second: str) -> bool:
+    def _could_be_times(self, first: str, second: str, is_end: bool) -> bool:
         """Whether the two columns, as a start and an end or a duration, give segments within the recordings."""
         try:
             rows = [
@@ -184,15 +192,15 @@ class Segments:
         except ValueError:
             return False
 
-        def fit(scale: Callable[[_Header], float], is_end: bool) -> bool:
+        def fit(scale: Callable[[_Header], float]) -> bool:
             spans = [(a * scale(h), (b if is_end else a + b) * scale(h), h.seconds) for a, b, h in rows]
             return all(start + 0.2 < end < length + _TOLERANCE_SECONDS for start, end, length in spans)
 
         scales: list[Callable[[_Header], float]] = [lambda _: 1, lambda _: 0.001, lambda header: 1 / header.rate]
-        return bool(rows) and any(fit(scale, is_end) for scale in scales for is_end in (True, False))
+        return bool(rows) and any(map(fit, scales))
 
-    def _ask_for_times(self, problem: str, suspects: list[str]) -> NoReturn:
-        raise InputError(
+    def _question(self, problem: str, suspects: list[str]) -> str:
+        return (
             f"{self._columns.path}: {problem}. Of the columns {listed(self._columns.names)}, name those of the times "
             f"with {self._key('start_column')}=NAME and {self._key('end_column')}=NAME or "
             f"{self._key('duration_column')}=NAME, or use the whole recordings with {self._ignoring(suspects)}."
@@ -239,7 +247,7 @@ def _word_role(word: str) -> str | None:
 
 @functools.cache
 def _unit(name: str) -> str | None:
-    words = name.split("_")
+    words = re.sub(r"(start|begin|end|stop|duration|time)_min$", "minutes", name).split("_")
     return next((unit for unit, pattern in _UNITS.items() if any(re.fullmatch(pattern, word) for word in words)), None)
 
 

@@ -85,6 +85,7 @@ def test_the_audio_and_the_text_are_found_in_any_column(home, content):
         ("segmentStartMs,segmentEndMs", "0,1500", "2000,3000"),
         ("from (ms),duration (s)", "0,1.5", "2000,1"),
         ("start_ms,end_ms", '0,"1,500"', "2 000,3 000"),
+        ("start (minutes),end (minutes)", "0,0.025", "0.0333333333333,0.05"),
         ("tmin,tmax", "0s,1500ms", "2,3"),
         ("offset,duration", "0,1.5", "2,1"),
         ("start_sample,end_sample", "0,12000", "16000,24000"),
@@ -113,6 +114,7 @@ def timed(header, first="0,1.5", second="2,3"):
         ("path,t0,t1,text\ntalk.wav,2,3,see you", {"start_column": "t0", "end_column": "t1"}, CUT[1:]),
         ("path,t0,t1,text\nx.wav,0.2,1,good day", {"ignore_columns": ["t0", "t1"]}, WHOLE[:1]),
         ("file,said,meant\nx.wav,good day,hi there\ny.wav,see you,so long", {"text_column": "said"}, WHOLE),
+        ("file,label,notes\nx.wav,glad,good day\ny.wav,sad,see you", {"text_column": "notes"}, WHOLE),
         ("x.wav|good day|Ann Lee\ny.wav|see you|Bob Ray", {"text_column": 2}, WHOLE),
         ("noisy,clean,text\ny.wav,x.wav,good day", {"audio_column": ["dry", "clean"]}, WHOLE[:1]),
     ],
@@ -127,6 +129,11 @@ def test_what_is_open_to_two_readings_is_refused_with_the_option_that_settles_it
 def test_a_column_that_is_not_there_is_named_with_those_that_are(home):
     with pytest.raises(InputError, match="no column 'said' for recipe.text_column. Its columns are 'path', 'text'"):
         read(write(home, {"index.csv": "path,text\nx.wav,a"}), text_column="said")
+
+
+def test_numbers_that_only_fit_as_a_start_and_a_duration_are_warned_of(home):
+    (clip,) = read_corpus(write(home, {"index.csv": "path,p,q,text\ntalk.wav,2,1,a"}), reading := Reading())
+    assert clip.end is None and "'p'" in reading.warnings[0] and "recipe.duration_column=" in reading.warnings[0]
 
 
 def test_rival_texts_and_contradicting_rows_are_warned_of(home, caplog):
