@@ -236,6 +236,13 @@ class WithSharedNorm(Shape):
         return net
 
 
+class WithSyncBatchNorm(WithSharedNorm):
+    """For a device."""
+
+    def make_net(self):
+        return nn.SyncBatchNorm.convert_sync_batchnorm(Net(norm=True))
+
+
 class WithCodebook(Shape):
     splits = None  # the gradient is that of the whole, but the codes follow only the last part
 

@@ -20,11 +20,22 @@ from resilient.guard.options import RecoveryOptions
 from resilient.trainer.data.loading import to_device
 
 
-def loop(name: str, guarded: bool) -> tuple[Any, Any]:
+def shard(model: Any) -> Any:
+    """The Transformer, with a unit for each layer."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(DEVICE, (torch.distributed.get_world_size(),))
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def loop(name: str, guarded: bool, sharded: bool) -> tuple[Any, Any]:
     accelerator = tuned_accelerator()
     torch.manual_seed(0)
     recipe = workloads.build(name)
-    model = accelerator.prepare(recipe.model)
+    model = shard(recipe.model) if sharded else accelerator.prepare(recipe.model)
     optimizer, parameters = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), list(model.parameters())
     if guarded:
         guard = Guard(accelerator, model, optimizer, ema_decay=DECAY)
@@ -41,9 +52,9 @@ def loop(name: str, guarded: bool) -> tuple[Any, Any]:
     return recipe, plain
 
 
-def measure(name: str, rounds: int) -> list[list[float]]:
+def measure(name: str, rounds: int, sharded: bool = False) -> list[list[float]]:
     """For each round, the seconds a step of the plain loop and of the guard took."""
-    (recipe, plain), (_, guarded) = loop(name, False), loop(name, True)
+    (recipe, plain), (_, guarded) = loop(name, False, sharded), loop(name, True, sharded)
     collate, data, size = recipe.collate or torch.utils.data.default_collate, recipe.train_data, workloads.BATCH[name]
     rank = tuned_accelerator().process_index
     picks = torch.randint(len(data), (10, size), generator=torch.Generator().manual_seed(rank))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from resilient.guard.shards import local
+from resilient.guard.shards import local, norms_over
 from resilient.options import above, at_least, between, parse, unknown
 
 Norms = deque[tuple[int, float]]  # (update, norm)
@@ -266,12 +266,9 @@ class AdaptiveClip(Clip):
             if (gradient := parameter.grad) is not None:
                 unit = int(id(parameter) in self._transposed)
                 axes = [axis for axis in range(parameter.ndim) if axis != unit] if parameter.ndim > 1 else None
-                weight, size = (
-                    torch.linalg.vector_norm(t.to_dense() if t.is_sparse else t, dim=axes, keepdim=True)
-                    for t in (parameter, gradient)
-                )
+                weight, size = (norms_over(t.to_dense() if t.is_sparse else t, axes) for t in (parameter, gradient))
                 limit = self.ratio * weight.clamp(min=self.eps)
-                gradient.mul_(torch.where(size > limit, limit / size, 1.0))
+                local(gradient).mul_(torch.where(size > limit, limit / size, 1.0))
 
 
 DEFAULT_CLIP = "spike"

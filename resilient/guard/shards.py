@@ -46,6 +46,16 @@ def shard_of(tensor: Any) -> Shard | None:
     return Shard(tuple(tensor.shape), dim, start, min(chunk, size - start), replica)
 
 
+def norms_over(tensor: Any, axes: list[int] | None) -> torch.Tensor:
+    """The norms that belong to this rank's part, with the axes kept. Collective if they run across the parts."""
+    norms = torch.linalg.vector_norm(local(tensor), dim=axes, keepdim=True)
+    for axis, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+        if placement.is_shard() and (axes is None or placement.dim in axes):
+            torch.distributed.all_reduce(norms.square_(), group=tensor.device_mesh.get_group(axis))
+            norms.sqrt_()
+    return norms
+
+
 def sharded_like(part: torch.Tensor, like: Any) -> torch.Tensor:
     """The DTensor that is laid out as `like`, and of which this rank holds `part`."""
     from torch.distributed.tensor import DTensor

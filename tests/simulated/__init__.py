@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from simulated import collectives, kernels, native, streams
+from simulated import batch_norm, collectives, kernels, native, streams
 
 DEVICE = "sim"
 
@@ -35,6 +35,9 @@ class DeviceModule:
     def set_device(self, device):
         pass
 
+    def synchronize(self, device=None):
+        streams.main.synchronize("device")
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
@@ -56,6 +59,7 @@ def install():
     torch._register_device_module(DEVICE, DeviceModule())
     native.load()
     kernels.register()
+    batch_norm.register()
     collectives.register(DEVICE)
     _introduce_to_accelerate()
 

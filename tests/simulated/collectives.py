@@ -68,6 +68,13 @@ class Group(dist.ProcessGroup):
         """So that objects travel through the device too."""
         return [torch.accelerator.current_accelerator()]
 
+    @property
+    def group_name(self):
+        return dist.distributed_c10d._world.pg_names[self]
+
+    def _get_backend_name(self):
+        return BACKEND
+
     def getBackendName(self):
         return BACKEND
 
@@ -87,6 +94,19 @@ class Group(dist.ProcessGroup):
 
     def allgather(self, outputs, inputs, opts=None):
         return self._start(lambda own: self._gloo.allgather([own], [_bytes_of(inputs[0]).clone()]), outputs[0])
+
+    def all_gather_single(self, output, own, opts=None):
+        sent = _bytes_of(own).flatten().clone()  # it may lie within the output
+        return self._start(lambda whole: self._gloo.allgather([list(whole[0].view(self.size(), -1))], [sent]), [output])
+
+    def reduce_scatter_single(self, output, own, opts):
+        total, average = _bytes_of(own).clone(), opts.reduceOp == dist.ReduceOp.AVG
+        try:
+            self._gloo.allreduce([total]).wait()
+        except RuntimeError:
+            _lose_a_peer()
+        _bytes_of(output).copy_(total.view(self.size(), *output.shape)[self.rank()] / (self.size() if average else 1))
+        return self._start(lambda _: self._gloo.barrier(), [])
 
     def barrier(self, opts=None):
         return self._start(lambda _: self._gloo.barrier(), [])

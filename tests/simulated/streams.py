@@ -46,7 +46,7 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.copies = []  # that it has made or has waited for
 
     def add(self, copies):

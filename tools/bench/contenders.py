@@ -29,6 +29,7 @@ from bench.turns import Turns
 from resilient import Recipe, factory
 from resilient.faults import Faults, inject
 from resilient.guard.losses import read_loss
+from resilient.guard.shards import local
 from resilient.options import parse
 from resilient.trainer.launch.agent import launch
 from resilient.trainer.schedule import rate_factor
@@ -95,7 +96,7 @@ class Average:
     """The quickest EMA that torch offers."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.live = [parameter.detach() for parameter in model.parameters()]
+        self.live = [local(parameter).detach() for parameter in model.parameters()]
         self.kept = [tensor.clone() for tensor in self.live]
 
     def update(self) -> None:
