@@ -171,7 +171,7 @@ def main() -> None:
     draws = torch.Generator().manual_seed(1000 * args.seed + accelerator.process_index)
     before, step, number = held_out_loss(), 0, 0
     interventions: Counter[str] = Counter()
-    while step < args.steps:  # a rollback takes the step back
+    while step < args.steps or not guard.verify():  # a rollback takes the step back
         number += 1
         audio, fault = draw_segments(training, BATCH, draws).to(accelerator.device), faults.get(number)
         with striking(fault if accelerator.is_last_process else None, generator, audio):

@@ -111,7 +111,7 @@ def test_guarded_diffusion_names_the_block_of_a_unet_that_only_the_loss_function
 
 
 def test_the_vocoder_meets_every_fault_and_learns(shared_data):
-    guarded = run("vocoder.py", shared_data / "fsdd" / "recordings", "--steps", "21")
+    guarded = run("vocoder.py", shared_data / "fsdd" / "recordings", "--steps", "14")
     told = ["Left out", "passed when run again", "critic's loss, out of memory", "generator's loss, out of memory"]
     told += ["generator's loss, out of memory", "Rolled back to step 0"]
     assert len(guarded.events) == len(told) and all(words in event for words, event in zip(told, guarded.events))
