@@ -15,6 +15,7 @@ import torch
 from resilient.integrations.hooks import ABSENT
 
 DEPTH, MOST_KEYS, TAIL, MOST_ELEMENTS = 3, 256, 64, 4096  # whatever is larger is data, not a tally
+SUMS = (float, torch.Tensor, deque)
 
 
 class Place(NamedTuple):
@@ -118,7 +119,8 @@ class Tallies:
     def undo(self) -> None:
         """The runs so far are void."""
         for where, entry in self._at_start.items():
-            if entry.exact or isinstance(entry.now, (float, torch.Tensor, deque)):
+            was_made_then = not isinstance(entry.value, (int, *SUMS))  # such as a cache, which a flag may vouch for
+            if entry.exact or (isinstance(entry.now, SUMS) and not (was_made_then and is_finite(entry.now))):
                 entry.put_back()
             else:
                 self._at_redo[where] = Entry.of(entry.holder, entry.key, exact=False)
