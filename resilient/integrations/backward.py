@@ -1,4 +1,4 @@
-"""The guard calls `backward` on a loss. These make losses of a host's step that runs backward in its own way."""
+"""The guard calls `backward` on a loss. This makes one of a host's step that runs backward in its own way."""
 
 from __future__ import annotations
 
@@ -8,21 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-
-class _Delegated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: torch.Tensor, run: Callable[[torch.Tensor], object]) -> torch.Tensor:
-        ctx.run = run
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, factor: torch.Tensor) -> tuple[None, None]:
-        with torch.enable_grad():
-            vars(ctx).pop("run")(factor)
-        return None, None
+from resilient.integrations.driver import Driver
 
 
 class _Computed(torch.autograd.Function):
+    """A loss whose gradients are known already, at some scale; with None, at their final size."""
+
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, gradients: list[Any], scale: float | None, *_: Any) -> torch.Tensor:
         ctx.gradients, ctx.scale = gradients, scale
@@ -41,21 +32,25 @@ def without_gradient(value: torch.Tensor) -> torch.Tensor:
     return value.detach().requires_grad_()
 
 
-def with_backward(loss: torch.Tensor, backward: Callable[[torch.Tensor], object]) -> torch.Tensor:
-    """`loss`, whose backward is left to the host's function."""
-    return _Delegated.apply(without_gradient(loss), lambda factor: backward(loss * factor))
+def with_own_backward(driver: Driver, run: Callable[[], torch.Tensor], scale: float, last: bool) -> torch.Tensor:
+    """`run` returns a loss, and has left its gradient times `scale` on the parameters. It may have changed them too.
+
+    They stay there if they are right as they are. To be weighted, or reduced by DDP, they go through backward again.
+    """
+    parameters, plain = driver.parameters, driver.plain
+    in_buckets = driver.is_distributed and not plain  # which the next backward writes into
+    earlier = {} if plain else _take_gradients(parameters, copy=in_buckets)
+    value = without_gradient(run())
+    if plain and not (last and driver.is_distributed):
+        return value
+    gradients = _take_gradients(parameters, copy=in_buckets)
+    for parameter, gradient in earlier.items():
+        parameter.grad = gradient
+    return _Computed.apply(value, [*gradients.values()], None if plain else scale, *gradients)
 
 
-def take_gradients(parameters: Sequence[nn.Parameter], copy: bool) -> dict[nn.Parameter, torch.Tensor]:
-    """`copy` is for gradients that may be views of DDP's buckets, which the next backward writes into."""
+def _take_gradients(parameters: Sequence[nn.Parameter], copy: bool) -> dict[nn.Parameter, torch.Tensor]:
     taken = {p: p.grad.clone() if copy else p.grad for p in parameters if p.grad is not None}
     for parameter in taken:
         parameter.grad = None
     return taken
-
-
-def with_gradients(
-    value: torch.Tensor, gradients: dict[nn.Parameter, torch.Tensor], scale: float | None
-) -> torch.Tensor:
-    """A loss whose `gradients` are known already, at the loss scale `scale`; with None, at their final size."""
-    return _Computed.apply(without_gradient(value), [*gradients.values()], scale, *gradients)

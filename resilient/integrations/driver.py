@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ from resilient.guard.build import build_engine
 from resilient.guard.compatibility import unwrap_model, unwrap_optimizer
 from resilient.guard.events import Failure
 from resilient.guard.guard import FORMAT
+from resilient.guard.hangs import HangWatch
 from resilient.guard.report import Report
 from resilient.guard.state.registry import is_guards_own
 from resilient.guard.trials import Outcome, Trial
@@ -60,17 +61,24 @@ class Driver:
     ) -> None:  # fmt: skip
         self._host, self.record, self.optimizer = host, record, unwrap_optimizer(optimizer)
         self._ddp, self._scaler = unwrap_model(model)[1], accelerator.scaler
+        if self._ddp is not None and self._ddp.reducer is None:  # an earlier run's guard has taken it over
+            ddp = self._ddp
+            type(ddp).__init__(ddp, ddp.module, ddp.device_ids, process_group=ddp.process_group)
         self._engine = engine = build_engine(
             accelerator, model, optimizer, None, options.precision or precision, options.clip or "none",
-            options.ema_decay, options.loss_scale, options.recovery, record.folder,
+            options.ema_decay, options.loss_scale, options.recovery, record.folder, options.state,
         )  # fmt: skip
+        if self._ddp is not None:  # Lightning asks for it at the end, and the wrapper now has no reducer
+            vars(self._ddp).update(_get_ddp_logging_data=dict)
         self.ranks, self._state = engine.ranks, engine.state
+        self._watch = HangWatch(self.ranks, engine.options.hang_timeout_s) if self.ranks.size > 1 else nullcontext()
         self.experimenting = self.traced = False
         self.redone = False  # the present window, or else the last
         self.loss_scale, self.plain = 1.0, True  # of the backward to come; plain if nothing else weighs it
         self.weighted_loss: Any = None  # of the last micro-batch, if it was not plain: its parts' sum
         self.given_count: Any = None  # that the host has told its last step to divide by
         self._window: list[MicroBatch] = []
+        self._closed: list[MicroBatch] = []
         self._tallies = Tallies()
         self._before: Values | None = None  # the steps that have not been noted in the tallies yet
         self._bookmarks: dict[int, Callable[[], None]] = {}
@@ -99,7 +107,7 @@ class Driver:
 
     # What the engine does
 
-    def _on_begin(self, precision: str, loss_scale: float, *more: Any) -> None:
+    def _on_begin(self, precision: str, loss_scale: float, *more: Any, **options: Any) -> None:
         self.loss_scale = loss_scale
         if self._window:
             self._undo_tallies()
@@ -109,7 +117,7 @@ class Driver:
             self._host.before_redo(kept, self.ranks.size * len(kept) / (shares or 1))
         elif self._bookmark_due:
             self._bookmarks[self._state.step], self._bookmark_due = self._host.bookmark(), False
-        self._begin(precision, loss_scale, *more)
+        self._begin(precision, loss_scale, *more, **options)
 
     def _on_backward(self, micro_batch: MicroBatch, *more: Any, **options: Any) -> None:
         if not self.redone:
@@ -146,7 +154,7 @@ class Driver:
         self._before = None
 
     @contextmanager
-    def _on_trials(self, *arguments: Any) -> Iterator[Callable[[Trial], Outcome]]:
+    def _on_trials(self, *arguments: Any, **options: Any) -> Iterator[Callable[[Trial], Outcome]]:
         def run_trial(trial: Trial) -> Outcome:
             with replaced(self, traced=trial.traced, loss_scale=trial.loss_scale or 1.0):
                 outcome = run(trial)
@@ -154,7 +162,7 @@ class Driver:
                 outcome.computed -= {at for at, count in enumerate(outcome.denominators) if count == self.given_count}
             return outcome
 
-        with self._experiments(), self._trials(*arguments) as run:
+        with self._experiments(), self._trials(*arguments, **options) as run:
             yield run_trial
 
     @contextmanager
@@ -169,7 +177,7 @@ class Driver:
     def _on_snapshot(self, *arguments: Any, **options: Any) -> Any:
         """The host has yet to finish this step, so its bookmark is made when the next window opens."""
         taken, self._bookmark_due = self._snapshot(*arguments, **options), True
-        held = self.ranks.share([snapshot.step for snapshot in self._engine.history.snapshots.held])
+        held = self.ranks.share(self._engine.history.snapshots.steps)
         self._bookmarks = {step: back for step, back in self._bookmarks.items() if step in held}
         return taken
 
@@ -197,7 +205,7 @@ class Driver:
             if not last:
                 self._note_tallies()  # before the host's hooks change anything
                 return report
-            self._window, self._windows = [], self._windows + 1
+            self._closed, self._window, self._windows = self._window, [], self._windows + 1
             self.record.add_events(report.events)
             if report.applied:
                 self._verified, self._skipped_in_a_row = None, 0
@@ -213,7 +221,8 @@ class Driver:
     @contextmanager
     def _events_followed(self) -> Iterator[None]:
         try:
-            yield
+            with self._watch:
+                yield
         except TrainingStopped:
             self._stopped = True
             raise
@@ -276,6 +285,15 @@ class Driver:
             failure = Failure("code", "the gradient was finite after backward, and is not after the trainer's hooks")
             self._engine.announce("skip", failure, "The update was skipped.")
 
+    def count_if_split(self, count: Callable[[Any], int]) -> int | None:
+        """A sum over what all ranks have just trained on, if one ran its part in pieces. The step's own collectives
+        were then imitated, so it cannot have counted right. Collective."""
+        if self.ranks.size == 1 or not (self.redone or self._engine._uneven):
+            return None
+        total = sum(count(own.select(own.kept)) for own in self._closed if own.share)
+        totals, splits = zip(*self.ranks.gather((total, max(own.plan.splits for own in self._closed))))
+        return sum(totals) if max(splits) > 1 else None
+
     @property
     def window_is_open(self) -> bool:
         return bool(self._window)
@@ -324,8 +342,7 @@ class Driver:
     def close(self, error: BaseException | None) -> None:
         if self.ranks.first:
             self._engine.history.snapshots.clear()
-        if self._ddp is not None:
-            self._ddp._comm_hooks.clear()  # the next engine gives it a new reducer
+        self._watch = nullcontext()  # which ends its thread
         self.record.close(error, self._state.step, self._state.counters.attempt, self.ranks.size)
 
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -17,7 +18,7 @@ import torch
 
 from resilient.errors import InputError
 from resilient.guard.layouts import guess_size
-from resilient.integrations.backward import with_backward, without_gradient
+from resilient.integrations.backward import with_own_backward, without_gradient
 from resilient.integrations.driver import Driver, finite_or
 from resilient.integrations.hooks import do_nothing, moved_hook, replaced
 from resilient.integrations.lightning_rewind import Rewinder
@@ -141,6 +142,7 @@ class Call:
     """One micro-batch as Lightning's loop offered it. The guard may run it again, long afterwards too."""
 
     batch_idx: int
+    last: bool
     arguments: dict[str, Any]  # of training_step
     outputs: dict[str, Any] | None = None
     announced: bool = False  # the hooks before backward have been called
@@ -158,7 +160,12 @@ class Run:
         _refuse(_unsupported_module(trainer, self.module))
         if len(trainer.optimizers) != 1 or type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
             _refuse("configure_optimizers must return one optimizer")
-        options, output = self.options, _local(trainer.log_dir or trainer.default_root_dir)
+        timeout = getattr(trainer.strategy, "_timeout", None) or timedelta(minutes=30)
+        averages = [own._average_model for own in trainer.callbacks if getattr(own, "_average_model", None) is not None]
+        options = self.options.in_a_host(
+            timeout.total_seconds(), {f"average{n}": own for n, own in enumerate(averages)}
+        )
+        output = _local(trainer.log_dir or trainer.default_root_dir)
         folder = None if options.folder is None else Path(options.folder)
         record = Record(output, folder, trainer.is_global_zero, resumed=trainer.global_step > 0)
         self._mixed = MIXED.get(self._plugin.precision)
@@ -172,7 +179,7 @@ class Run:
         self._run_unprotected = self._loop.run
         self._last_outputs: dict[str, Any] = {"loss": torch.zeros((), device=self.module.device)}
         self._gradients: dict[torch.nn.Parameter, torch.Tensor | None] = {}
-        self._call = Call(0, {})
+        self._call = Call(0, True, {})
         self._has_own_backward = self._overrides(self.module, "backward") or self._overrides(self._plugin, "backward")
         self._hooks_see_gradients = any(
             self._overrides(owner, name) for owner in (self.module, *trainer.callbacks) for name in GRADIENT_HOOKS
@@ -206,8 +213,8 @@ class Run:
             return self._run_unprotected(optimizer, batch_idx, kwargs)
         if optimizer is not driver.optimizer:
             _refuse("the optimizer was replaced during the fit; add a parameter group to it, or call fit again")
-        self._call = call = Call(batch_idx, {**kwargs, "batch": None})
         last, self._gradients = not trainer.fit_loop._should_accumulate(), {}
+        self._call = call = Call(batch_idx, last, {**kwargs, "batch": None})
         # The guard casts and scales, since it must be able to choose another precision and another scale.
         own = {"scaler": None, "train_step_context": _no_cast_cache} if self._mixed else {}
         with replaced(self._plugin, **own):
@@ -252,8 +259,14 @@ class Run:
                 self._before_backward(call, share)
         if loss is None:  # the module skips this batch, which must not look like a change in the loss
             return without_gradient(self._last_outputs["loss"] * accumulation)
-        if self._has_own_backward and not driver.traced:
-            return with_backward(loss, lambda scaled: self._plugin.backward(scaled, self.module, self.driver.optimizer))
+        if self._has_own_backward and loss.requires_grad and not driver.traced:
+            backward = partial(self._own_backward, loss, accumulation)
+            return with_own_backward(driver, backward, driver.loss_scale / accumulation, call.last)
+        return loss
+
+    def _own_backward(self, loss: torch.Tensor, accumulation: int) -> torch.Tensor:
+        with torch.autocast(loss.device.type, enabled=False):
+            self._plugin.backward(loss / accumulation * self.driver.loss_scale, self.module, self.driver.optimizer)
         return loss
 
     def _average_logged(self, call: Call, results: Any, samples: int) -> None:

@@ -17,6 +17,8 @@ from resilient.integrations.driver import Driver, RolledBack
 from resilient.integrations.hooks import do_nothing, replaced
 from resilient.integrations.tallies import Place, Values
 
+AVERAGED = ("_latest_update_step", "_latest_update_epoch")  # of the callbacks that average weights
+
 
 class Rewinder:
     """Owns the list of the checkpoints that this fit has saved.
@@ -112,6 +114,7 @@ class Rewinder:
         batches["is_last_batch"] = False
         values = Values([
             *logged,
+            *(Place(vars(own), AVERAGED) for own in trainer.callbacks if hasattr(own, "_average_model")),
             Place(vars(epoch), ["_batches_that_stepped"]),
             Place(vars(trainer), ["accumulate_grad_batches"]),
             Place(vars(connector), ["_callback_metrics", "_logged_metrics", "_progress_bar_metrics"]),

@@ -34,3 +34,8 @@ class Options:
         if not 0 <= (options.ema_decay or 0) <= 1:
             raise InputError(f"ema_decay must be between 0 and 1, or None, not {options.ema_decay}")
         return options
+
+    def in_a_host(self, timeout_s: float, state: Mapping[str, Any]) -> Options:
+        """With the host's own `state`. A rank may be idle for almost as long as the host's collectives would wait."""
+        recovery = {"hang_timeout_s": 0.9 * timeout_s, **(self.recovery or {})}
+        return replace(self, recovery=recovery, state={**state, **(self.state or {})})

@@ -70,7 +70,7 @@ def _unsupported(trainer: Any) -> str | None:
     if trainer.is_deepspeed_enabled or args.deepspeed:
         return "DeepSpeed runs its own backward and update, and splits the state over the ranks"
     if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled:
-        return "FSDP splits the state over the ranks, and the Trainer saves and loads it in its own way; use DDP"
+        return "under FSDP the Trainer clips, saves and loads shards in its own way; use DDP, or resilient.Guard"
     if getattr(trainer.accelerator, "parallelism_config", None) or trainer.get_tp_size() > 1:
         return "tensor, context and sequence parallelism split a forward over the ranks"
     if args.n_gpu > 1:
@@ -104,7 +104,7 @@ class Run:
 
     def __init__(self, trainer: Any, model: Any, trial: Any, checkpoint: str | None) -> None:
         self.trainer, self.model, self.options = trainer, model, trainer._resilient_options
-        options, output = self.options, Path(trainer._get_output_dir(trial))
+        options, output = self.options.in_a_host(trainer.args.ddp_timeout, {}), Path(trainer._get_output_dir(trial))
         saved = load_guard_state(Path(checkpoint)) if checkpoint else None
         folder = None if options.folder is None else Path(options.folder)
         record = Record(output, folder, trainer.is_world_process_zero(), resumed=bool(checkpoint))
@@ -118,6 +118,7 @@ class Run:
         self._before_step, self._after_step = handler.on_pre_optimizer_step, handler.on_optimizer_step
         self._grad_norm: Any = None
         self._loss_before: torch.Tensor | None = None  # the Trainer's running sum, when the window opened
+        self._tokens_before: int | None = None  # and TRL's count
         if options.ema_decay is not None:
             trainer.ema_weights = self.driver.ema_weights
 
@@ -146,6 +147,7 @@ class Run:
         last = trainer.accelerator.sync_gradients
         if opens := not driver.window_is_open:
             self._grad_norm, self._loss_before = None, None if last else trainer._tr_loss.clone()
+            self._tokens_before = getattr(trainer, "_total_train_tokens", None)
         call = self._step.next_call(num_items_in_batch, opens, last)
         report = driver.step(partial(self._step.loss, call), inputs, last)
         if last and (driver.redone or not report.applied):
@@ -154,6 +156,9 @@ class Run:
             call.returned = torch.full_like(trainer._tr_loss, driver.record.last_loss or 0.0)
         elif driver.weighted_loss is not None:
             call.returned = driver.weighted_loss / call.accumulation
+        if report.applied and self._tokens_before is not None and (tokens := driver.count_if_split(_tokens_in)):
+            trainer._total_train_tokens = self._tokens_before + tokens
+            trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
         if last:
             self._grad_norm = report.grad_norm if self._grad_norm is None else self._grad_norm
             self._log_news()
@@ -187,6 +192,10 @@ class Run:
             self.driver.skip_if_spoilt()
         self._optimizer_step()
         trainer.control = self._after_step(args, trainer.state, trainer.control)
+
+
+def _tokens_in(batch: Any) -> int:
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
 
 
 def _control(args: Any, state: Any, control: Any, **_: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from resilient.integrations.backward import take_gradients, with_gradients, without_gradient
+from resilient.integrations.backward import with_own_backward
 from resilient.integrations.driver import Driver
 from resilient.integrations.hooks import replaced
 from resilient.integrations.tallies import is_finite
@@ -83,25 +83,17 @@ class TrainingStep:
     def _with_backward(self, run: Any, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         """A subclass may read or change the gradients, or run backward twice. So it runs backward where it stands."""
         driver, accelerator, losses = self._driver, self._trainer.accelerator, []
-        parameters, scale, plain = driver.parameters, driver.loss_scale, driver.plain
-        traced = driver.traced
+        scale, kept = driver.loss_scale, {"retain_graph": True} if driver.traced else {}
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
             losses.append(loss := loss / accelerator.gradient_accumulation_steps)
             with torch.autocast(loss.device.type, enabled=False):
-                (loss if scale == 1 else loss * scale).backward(**options | ({"retain_graph": True} if traced else {}))
+                (loss if scale == 1 else loss * scale).backward(**options | kept)
 
-        earlier = {} if plain else take_gradients(parameters, copy=driver.is_distributed)
         with replaced(accelerator, backward=backward), torch.enable_grad():
-            returned = run()
-        if plain and not (call.last and driver.is_distributed):
-            return without_gradient(returned), returned
-        gradients = take_gradients(parameters, copy=driver.is_distributed and not plain)
-        for parameter, gradient in earlier.items():
-            parameter.grad = gradient
-        if traced and len(losses) == 1:  # the guard must watch a backward to name the operation that fails in it
-            return losses[0], returned
-        return with_gradients(returned, gradients, None if plain else scale), returned
+            loss = with_own_backward(driver, run, scale, call.last)
+        # The guard must watch a backward to name the operation that fails in it.
+        return losses[0] if driver.traced and len(losses) == 1 else loss, loss.detach()
 
 
 def _ends_with_backward(trainer: Any) -> bool:

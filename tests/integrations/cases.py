@@ -20,11 +20,11 @@ import torch.distributed as dist
 CASE_TIMEOUT_S = 200
 
 
-def on(*sizes):
-    """The numbers of ranks on which a case runs; by default one."""
+def on(*sizes, also=None):
+    """The numbers of ranks on which a case runs; by default one. It runs on `also` only when asked for by name."""
 
     def mark(function):
-        function.sizes = sizes
+        function.sizes, function.all_sizes = sizes, (*sizes, also)
         return function
 
     return mark
@@ -36,6 +36,13 @@ def rank():
 
 def world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def on_all_ranks(value):
+    values = [value] * world_size()
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
 
 
 def same_weights(a, b):
@@ -95,7 +102,9 @@ def run_cases(module_name, only=""):
     results = {}
     gc.freeze()  # the hosts collect garbage in every run, which would walk all that they have imported
     for size in map(int, os.environ.get("SIZES", "12")):
-        cases = {name: case for name, case in wanted.items() if size in getattr(case, "sizes", (1,))}
+        cases = {
+            name: case for name, case in wanted.items() if size in getattr(case, "all_sizes" if only else "sizes", (1,))
+        }
         while cases:
             outcomes = _run_group(cases, size)
             results |= {f"{name} on {size}": outcome for name, outcome in outcomes.items()}

@@ -6,7 +6,7 @@ import pickle
 import lightning.pytorch as pl
 import pytest
 import torch
-from integrations.cases import distance, on, rank, same_weights, world_size
+from integrations.cases import distance, on, on_all_ranks, rank, same_weights, world_size
 from integrations.lightning_rig import Module, Wrecker, build, fit, loader, samples
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
@@ -34,6 +34,10 @@ def assert_same_course(ours, stock):
     assert ours.model.samples == stock.model.samples and ours.model.kept == pytest.approx(stock.model.kept, rel=1e-4)
     assert all(math.isfinite(loss) for loss, _ in ours.witness.losses)
     assert len(ours.witness.losses) == len(stock.witness.losses)
+
+
+def without_nan(rows):
+    return torch.utils.data.default_collate([row for row in rows if row[0].isfinite().all()])
 
 
 def is_sound(path):
@@ -65,7 +69,7 @@ class Hooked(Module):
 # Healthy runs
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_healthy_with_accumulation_clipping_and_schedules(folder):
     def saving():
         return {"callbacks": [ModelCheckpoint(monitor="val", save_last=True)]}
@@ -79,7 +83,7 @@ def case_healthy_with_accumulation_clipping_and_schedules(folder):
     assert rank() or "Finished at step 9" in (ours.folder / "report.html").read_text()
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_healthy_with_overridden_hooks(folder):
     assert_as_stock(folder, Hooked, loader(4), accumulate_grad_batches=2)
 
@@ -146,23 +150,20 @@ def case_the_older_package_a_second_fit_and_a_pickled_trainer(folder):
 
 @on(1, 2)
 def case_a_bad_sample_leaves_no_trace(folder):
-    def without_nan(rows):
-        return torch.utils.data.default_collate([row for row in rows if row[0].isfinite().all()])
-
-    for sync in (False, True):
-        clean = fit(folder, Module(0, sync), loader(6, [9], collate_fn=without_nan))
-        ours = fit(folder, Module(0, sync), loader(6, [9]), {})
-        assert ours.logger.interventions == {"drop_samples": 2} or rank()
-        if world_size() == 1:  # with company, the guard gives each remaining sample the same weight
-            assert_same_course(ours, clean)
-            assert ours.witness.course() == clean.witness.course()
+    if world_size() == 1:  # in company, the guard gives each remaining sample the same weight, as no stock run does
+        clean = fit(folder, Module(0), loader(6, [9], collate_fn=without_nan), max_epochs=1)
+        ours = fit(folder, Module(0), loader(6, [9]), {}, max_epochs=1)
+        assert_same_course(ours, clean)
+        assert ours.witness.course() == clean.witness.course()
+    for sync in (False, True)[: world_size()]:
         ours = fit(folder, Module(0, sync), loader(6, [1]), {}, accumulate_grad_batches=3)
+        assert rank() or ours.logger.interventions == {"drop_samples": 2}
         assert all(math.isfinite(value) for row in ours.logger.rows for value in row.values())
         assert all(math.isfinite(loss) for loss, _ in ours.witness.losses) and len(ours.witness.losses) == 12
-        assert len(ours.model.kept) == 12 and ours.model.samples == 48 - 2 * (rank() == world_size() - 1)
+        assert len(ours.model.kept) == 12 and sum(on_all_ranks(ours.model.samples)) == 48 * world_size() - 2
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_a_passing_fault_costs_nothing(folder):
     class Flaky(Module):
         calls = 0
@@ -176,13 +177,18 @@ def case_a_passing_fault_costs_nothing(folder):
                 outputs["loss"].register_hook(lambda gradient: gradient * math.nan)
             return outputs
 
-    for sync in (False, True):
+    for sync in (False, True)[: world_size()]:
         stock = fit(folder, Module(sync=sync), loader(6), accumulate_grad_batches=2)
         ours = fit(folder, Flaky(sync=sync), loader(6), {}, accumulate_grad_batches=2)
         assert ours.logger.interventions == {"retry": 2} or rank()
         assert distance(ours.model, stock.model) < 0.1 and ours.model.samples == stock.model.samples
         stock, ours = fit(folder, Module(0, sync), loader(6)), fit(folder, Flaky(0, sync), loader(6), {})
         assert_same_course(ours, stock)
+
+
+def case_a_bad_sample_with_overridden_hooks(folder):
+    clean = fit(folder, Hooked(0), loader(4, [9], collate_fn=without_nan), max_epochs=1)
+    assert_same_course(fit(folder, Hooked(0), loader(4, [9]), {}, max_epochs=1), clean)
 
 
 def case_a_hook_that_spoils_the_gradient_costs_one_update(folder):
@@ -196,7 +202,7 @@ def case_a_hook_that_spoils_the_gradient_costs_one_update(folder):
     assert ours.model.head.weight.isfinite().all()
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_lack_of_memory_is_met_exactly(folder):
     class Hungry(Module):
         def training_step(self, batch, batch_idx):
@@ -230,7 +236,7 @@ def case_a_skipped_update_counts_as_a_step(folder):
     assert all(map(math.isfinite, ours.model.kept))
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_a_rollback_takes_the_whole_trainer_back(folder):
     arguments = {"max_epochs": 3, "accumulate_grad_batches": 2, "enable_progress_bar": True}
     stock = fit(folder, Module(), loader(8), **arguments)
@@ -249,7 +255,7 @@ def case_a_rollback_takes_the_whole_trainer_back(folder):
         assert ours.trainer.optimizers[0].param_groups[0]["lr"] == stock.trainer.optimizers[0].param_groups[0]["lr"]
         loops = [run.trainer.fit_loop.state_dict() for run in (ours, stock)]
         assert all(loops[0][key] == loops[1][key] for key in loops[0] if "val_loop" not in key)
-        assert ours.trainer.progress_bar_callback.train_progress_bar.n == 8
+        assert rank() or ours.trainer.progress_bar_callback.train_progress_bar.n == 8
         assert all(abs(value) < 20 for row in ours.logger.rows for value in row.values())
         files = [*(folder / name).rglob("*.ckpt")]
         assert rank() or (len(files) == 2 + 1 + 12 and all(map(is_sound, files)))
@@ -257,6 +263,30 @@ def case_a_rollback_takes_the_whole_trainer_back(folder):
             savers[0].best_model_path
         )
         assert torch.load(savers[0].last_model_path)["global_step"] == 12
+
+
+def case_a_rollback_rewinds_an_average_of_the_weights(folder):
+    class Counter:
+        steps = 0
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    class Counting(Module):
+        def on_before_optimizer_step(self, optimizer):
+            counter.steps += 1
+
+    counter, saver = Counter(), ModelCheckpoint(folder, save_last=True)
+    callbacks = [Wrecker(7), pl.callbacks.WeightAveraging(), saver]
+    ours = fit(folder, Counting(), loader(5), {**QUICK, "state": {"counter": counter}}, callbacks=callbacks)
+    assert ours.logger.interventions == {"rollback": 1} and counter.steps == 10
+    assert is_sound(saver.last_model_path) and ours.model.head.weight.isfinite().all()
+    fit(
+        folder, Module(), loader(5), {}, saver.last_model_path, max_epochs=3, callbacks=[pl.callbacks.WeightAveraging()]
+    )
 
 
 def case_a_rollback_with_a_stream_of_samples_and_at_the_last_step(folder):
@@ -270,7 +300,7 @@ def case_a_rollback_with_a_stream_of_samples_and_at_the_last_step(folder):
     assert ours.trainer.global_step == ours.trainer.lr_scheduler_configs[0].scheduler.last_epoch == 13
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_a_stop_leaves_a_good_checkpoint_and_the_reason(folder):
     saver, module = ModelCheckpoint(folder, monitor="val", save_last=True), Module()
     guard = {"recovery": {"snapshot_steps": 3, "trust_steps": 2, "max_rollbacks": 1}}
@@ -289,7 +319,7 @@ def case_a_stop_leaves_a_good_checkpoint_and_the_reason(folder):
 # Checkpoints
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_checkpoints_resume_with_the_guard_and_without(folder):
     runs, ema = {}, {"ema_decay": 0.9}
     for name, guard in (("stock", None), ("ours", ema)):

@@ -1,4 +1,7 @@
-"""`protect` in the real hosts, on one rank and on two. HOST_CASES=word,word runs only the cases named so."""
+"""`protect` in the real hosts, on one rank and on two.
+
+HOST_CASES=word,word runs the cases named so, on every number of ranks that they allow; HOST_CASES=case runs all.
+"""
 
 import importlib.util
 import os

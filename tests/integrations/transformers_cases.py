@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 import trl
-from integrations.cases import distance, on, rank, same_weights, world_size
+from integrations.cases import distance, on, on_all_ranks, rank, same_weights, world_size
 from integrations.transformers_rig import (
     POISON,
     Wrecker,
@@ -52,7 +52,7 @@ def assert_same_course(ours, stock, keys=("loss", "learning_rate", "epoch", "ste
 
 
 def checkpoints(folder):
-    torch.distributed.barrier() if world_size() > 1 else None
+    on_all_ranks(None)  # the first has saved by then
     return sorted(int(path.name.partition("-")[2]) for path in folder.glob("checkpoint-*"))
 
 
@@ -90,10 +90,20 @@ class OwnStep(Trainer):
         return loss
 
 
+class Bar(transformers.ProgressCallback):
+    def __init__(self):
+        super().__init__()
+        self.shown = []
+
+    def on_step_end(self, args, state, control, **_):
+        super().on_step_end(args, state, control)
+        self.shown.append((self.training_bar and self.training_bar.n, state.global_step))
+
+
 # Healthy runs
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_healthy_with_a_short_last_window_evaluation_and_saving(folder):
     _, ours = assert_as_stock(
         folder, language_model, sentences(20 * world_size()), gradient_accumulation_steps=3, num_train_epochs=2,
@@ -104,7 +114,7 @@ def case_healthy_with_a_short_last_window_evaluation_and_saving(folder):
     assert rank() or "Finished at step 4" in (ours.folder / "report.html").read_text()
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_healthy_sft_with_lora_and_checkpointing(folder):
     stock, _ = assert_as_stock(
         folder, lambda: with_lora(language_model()), sentences(12 * world_size()), kind=trl.SFTTrainer,
@@ -133,7 +143,7 @@ def case_healthy_seq2seq_with_a_plateau_schedule(folder):
     )  # fmt: skip
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_healthy_subclasses(folder):
     rows = sentences(12 * world_size())
     stock, ours = assert_as_stock(folder, language_model, rows, kind=OwnLoss, gradient_accumulation_steps=2)
@@ -160,7 +170,7 @@ def case_healthy_fp16(folder):
     assert stock == ours and ours["scale"] == 512
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_protect_twice_and_train_twice(folder):
     trainers = [build(folder / name, language_model(), sentences(16))[0] for name in ("stock", "ours")]
     assert protect(protect(trainers[1], ema_decay=0.5)) is trainers[1]
@@ -177,7 +187,7 @@ def case_protect_twice_and_train_twice(folder):
 # Struck runs
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_a_bad_sample_is_left_out_exactly(folder):
     count, arguments = 24 * world_size(), {"gradient_accumulation_steps": 2, **LINEAR}
     clean = train(folder / "clean", language_model(0), without_labels(sentences(count), [9]), **arguments)
@@ -189,7 +199,7 @@ def case_a_bad_sample_is_left_out_exactly(folder):
     assert_same_course(ours, clean)
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_a_micro_batch_that_is_lost_whole_does_not_change_the_weighting(folder):
     count, arguments = 12 * world_size(), {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 1, **LINEAR}
     clean = train(folder / "clean", language_model(0), without_labels(sentences(count), [7]), **arguments)
@@ -197,7 +207,7 @@ def case_a_micro_batch_that_is_lost_whole_does_not_change_the_weighting(folder):
     assert_same_course(ours, clean)
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_sft_counts_nothing_twice(folder):
     count, arguments = 24 * world_size(), {"kind": trl.SFTTrainer, "gradient_accumulation_steps": 2, **LINEAR}
     clean = train(
@@ -215,7 +225,7 @@ def case_sft_counts_nothing_twice(folder):
             )
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_subclasses_keep_their_counts_and_their_gradients(folder):
     count, arguments = 24 * world_size(), {"gradient_accumulation_steps": 2, **LINEAR}
     for kind in (OwnLoss, OwnStep):
@@ -228,7 +238,7 @@ def case_subclasses_keep_their_counts_and_their_gradients(folder):
             assert sorted(row["own"] for row in logs(ours) if "own" in row) == pytest.approx(sorted(clean.trainer.seen))
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_a_passing_nan_gradient_costs_nothing(folder):
     model, calls = language_model(), iter(range(10**6))
     model.lm_head.weight.register_hook(lambda g: g * math.nan if next(calls) == 2 and rank() == 0 else g)
@@ -248,7 +258,7 @@ def case_a_callback_that_spoils_the_gradient_costs_one_update(folder):
     assert interventions(ours.trainer) == {"skip": 1} and ours.model.lm_head.weight.isfinite().all()
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_lack_of_memory_is_met_exactly(folder):
     def refuse_large(_, ids):
         if len(ids[0]) > 2 and rank() == 0 and torch.is_grad_enabled():
@@ -271,27 +281,22 @@ def case_a_skipped_update_counts_as_a_step(folder):
     assert all(math.isfinite(value) for row in logs(ours) for value in row.values())
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_a_rollback_takes_the_whole_trainer_back(folder):
     rows = sentences(16 * world_size())
     arguments = {
         "num_train_epochs": 3, "eval_rows": sentences(4), "eval_strategy": "epoch", "save_strategy": "epoch",
-        "load_best_model_at_end": True, "disable_tqdm": False,
+        "load_best_model_at_end": True,
     }  # fmt: skip
     stock = train(folder / "stock", language_model(), rows, **arguments)
     # In the middle of an epoch, just after one has been saved, and with the last update.
     for name, wrecker in {"nan": Wrecker(7, 9, 12), "huge": Wrecker(12, factor=1e3)}.items():
-        wreckings, bars = len(wrecker.steps), []
-
-        class Bar(TrainerCallback):
-            def on_epoch_end(self, args, state, control, bars=bars, **_):
-                bars.append(bar.training_bar.n if rank() == 0 else state.global_step)
-
-        trainer, _ = build(folder / name, language_model(), rows, callbacks=[wrecker, Bar()], **arguments)
-        bar = next(own for own in trainer.callback_handler.callbacks if isinstance(own, transformers.ProgressCallback))
+        wreckings, bar = len(wrecker.steps), Bar()
+        trainer, _ = build(folder / name, language_model(), rows, callbacks=[wrecker, bar], **arguments)
         protect(trainer, recovery={"snapshot_steps": 3, "trust_steps": 2, "lr_cut": 1}).train()
         assert interventions(trainer) == {"rollback": wreckings}
-        assert trainer.state.global_step == trainer.lr_scheduler.last_epoch == bars[-1] == 12
+        assert trainer.state.global_step == trainer.lr_scheduler.last_epoch == 12
+        assert rank() or (bar.shown[-1] == (12, 12) and all(shown == step for shown, step in bar.shown))
         assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {12}
         ours, keys = type(stock)(trainer=trainer), ("step", "epoch", "learning_rate", "num_input_tokens_seen")
         assert [[row.get(key) for key in keys] for row in logs(ours)] == [
@@ -313,7 +318,7 @@ def case_a_rollback_with_a_stream_of_samples(folder):
     assert [row["step"] for row in logs(ours) if "loss" in row] == list(range(1, 13))
 
 
-@on(1, 2)
+@on(2, also=1)
 def case_a_stop_leaves_a_good_checkpoint_and_the_reason(folder):
     rows, saving = sentences(40 * world_size()), {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
     trainer, _ = build(folder, language_model(), rows, callbacks=[Wrecker(*[7] * 9)], **saving)
@@ -362,7 +367,7 @@ def case_a_bug_is_raised_as_it_is(folder):
 # Checkpoints
 
 
-@on(1, 2)
+@on(1, also=2)
 def case_checkpoints_resume_with_the_guard_and_without(folder):
     rows, saving, ema = sentences(24 * world_size()), {"save_strategy": "steps", "save_steps": 3}, {"ema_decay": 0.9}
     stock = train(folder / "stock", language_model(), rows, **saving)
