@@ -12,11 +12,14 @@ import weakref
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+import psutil
+
 from resilient.guard.ranks import PeerLost, Ranks
 
 log = logging.getLogger("resilient")
 BEATS = 16  # in a timeout
 BUSY = 0.05  # of a core; a rank that sleeps or polls takes less
+BUSY_BYTES = 2**20  # read or written in a beat, as for a checkpoint
 LONGEST_WORK = 12  # timeouts that a rank may spend on other work while one waits for it
 ROLL_CALL_S = 2.0
 ADVICE = (
@@ -38,7 +41,7 @@ class Status(NamedTuple):
     steps: int = 0  # calls of the guard that the rank has begun
     collectives: int = 0
     inside: bool = False
-    work: int = 0  # rises while it computes or gets on
+    work: int = 0  # rises while it computes, writes or gets on
     beat: int = 0
 
 
@@ -54,7 +57,7 @@ class HangWatch:
         self._status = Status()
         self._thread = threading.get_ident()
         self._place: object = None
-        self._cpu_s = time.process_time()
+        self._cpu_s, self._bytes = time.process_time(), _bytes_moved()
         self._waited = 0  # beats; they are counted, so that a suspended job has not hung when it wakes
         self._peers: dict[int, tuple[Status, int]] = {}  # each with `_waited` when it was last seen to work
         threading.Thread(target=_run, args=(weakref.ref(self), timeout_s / BEATS), name="hangs", daemon=True).start()
@@ -87,7 +90,7 @@ class HangWatch:
         before, ranks = self._status, self._ranks
         now = Status(self._steps, ranks.collectives_entered, self._inside, before.work, before.beat + 1)
         moved = now[:3] != before[:3]
-        working = self._is_computing() or moved
+        working = self._is_working() or moved
         self._status = now._replace(work=now.work + working)
         if now.inside or working:  # after the last step, the store may have gone with the first rank
             ranks.store.set(f"{self._key}/{ranks.rank}", json.dumps(self._status))
@@ -97,7 +100,7 @@ class HangWatch:
         else:
             self._look_for_absent_ranks()
 
-    def _is_computing(self) -> bool:
+    def _is_working(self) -> bool:
         """A rank that waits on a GPU takes a core too, but stays at one place in its code."""
         frame = sys._current_frames().get(self._thread)
         place = []
@@ -107,7 +110,8 @@ class HangWatch:
         moved, self._place = (place, self._ranks.heartbeats) != self._place, (place, self._ranks.heartbeats)
         before, self._cpu_s = self._cpu_s, time.process_time()
         busy = self._cpu_s - before > BUSY * self._timeout_s / BEATS
-        return busy and (moved or self._ranks.device.type == "cpu")
+        earlier, self._bytes = self._bytes, _bytes_moved()
+        return self._bytes - earlier > BUSY_BYTES or (busy and (moved or self._ranks.device.type == "cpu"))
 
     def _look_for_absent_ranks(self) -> None:
         own = self._status
@@ -131,13 +135,20 @@ class HangWatch:
             end_process(message)
 
 
+def _bytes_moved() -> int:
+    with suppress(AttributeError, psutil.Error):  # only Linux counts them
+        counters = psutil.Process().io_counters()
+        return counters.read_chars + counters.write_chars
+    return 0
+
+
 def _listed(ranks: list[int]) -> str:
     return " and ".join(f"rank {rank}" for rank in ranks[:8]).capitalize() or "Another rank"
 
 
 def _run(owner: weakref.ref[HangWatch], beat_s: float) -> None:
     while True:
-        time.sleep(beat_s)
+        time.sleep(min(beat_s, threading.TIMEOUT_MAX))
         if (watch := owner()) is None or not watch._ranks.is_connected:
             return
         try:

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import signal
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
+import shapes
 import torch
 import torch.distributed as dist
 from ranks import CONTEXT, _enter
@@ -46,6 +48,20 @@ def one_batch_short(then):
 def test_a_rank_with_fewer_batches_is_named(then):
     for code, text in outputs(3, one_batch_short, then, survivors=[0, 2]):
         assert code is not None and "Rank 1 has" in text and "fewer batches" in text
+
+
+def killed_in_forward(name):
+    shape = getattr(shapes, name)()
+    shape.step()
+    if shape.rank == 1:
+        shapes.strike(shape.victim, forward=lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    shape.step()
+
+
+@pytest.mark.parametrize("name", ["Gan", "Contrastive", "Sharded"])
+def test_the_others_end_when_a_rank_is_killed_between_collectives(name):
+    [(code, text)] = outputs(2, killed_in_forward, name, survivors=[0])
+    assert code is not None and "Rank 1 has left the run, or crashed" in text
 
 
 def long_validation():

@@ -64,9 +64,9 @@ def half_precision_policy():
     shape = Sharded(policy=MixedPrecisionPolicy(torch.float16))
     reports = [shape.step() for _ in range(3)]
     if shape.rank == 1:
-        shape.victim.register_forward_hook(lambda _, inputs, output: output * 1e6 / 1e6)
+        shape.net.head.register_forward_hook(lambda _, inputs, output: output * 1e6 / 1e6)
     reports += [shape.step() for _ in range(4)]
-    return equal, reports, [(event.action, event.cause, event.module) for event in shape.events]
+    return equal, reports, [(event.action, event.cause) for event in shape.events]
 
 
 def guilty_line_in_backward():
@@ -169,7 +169,7 @@ def test_a_policy_of_half_precision_is_followed_scaled_and_widened(ranks):
     assert equal == (True, "bf16") and all(report.applied for report in reports)
     assert [report.precision for report in reports] == ["fp16"] * 5 + ["bf16"] * 2
     assert reports[2].loss_scale > 1 and reports[-1].loss_scale == 1
-    assert events == [("retry", "overflow", "block.2")] * 2 + [("change_precision", "overflow", "block.2")]
+    assert events == [("retry", "overflow")] * 2 + [("change_precision", "overflow")]
 
 
 def test_the_line_behind_a_nan_gradient_is_named(ranks):

@@ -74,7 +74,7 @@ class Edits:
         steps, self._unexamined = self._unexamined + 1, 0
         if (samples := self._samples(steps)) is None:
             return None
-        squares = torch.stack(samples, 1).flatten(0, 1).square()  # in the order of time
+        squares = torch.stack(samples, 1).flatten(0, 1)[1:].square()  # a first forward may initialise weights
         usual = squares[:-1].mean(1)
         for name, own in zip(self._names, squares.split([len(view) for view in self._views], 1)):
             before, after = own[:-1].mean(1), own[1:].mean(1)
