@@ -133,8 +133,21 @@ class MicroBatch:
         return position if self.batch.indices is None else int(self.batch.indices[position])
 
 
+@dataclass
+class Named:
+    """One of several losses. They may all come from one piece of code."""
+
+    name: str
+    loss: LossFunction
+
+    def __call__(self, models: Any, batch: Any) -> Any:
+        return self.loss(models, batch)
+
+
 def name_of(loss: LossFunction) -> str:
     """Is the same for every closure, lambda or partial that one piece of code makes."""
+    if isinstance(loss, Named):
+        return f"{loss.name}/{name_of(loss.loss)}"
     while isinstance(loss, partial):
         loss = loss.func
     code = getattr(loss, "__code__", None)

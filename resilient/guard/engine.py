@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
-from resilient.errors import InputError, TrainingStopped
+from resilient.errors import InputError
 from resilient.guard import rng
-from resilient.guard.batches import WHOLE, Batch, LossFunction, MemoryPlan, MicroBatch, name_of
-from resilient.guard.events import ROUTINE_ACTIONS, Event, EventLog, Failure
-from resilient.guard.history import History, Which
+from resilient.guard.batches import Batch, LossFunction, MicroBatch, Named, name_of
+from resilient.guard.events import EventLog, Failure
+from resilient.guard.history import History
 from resilient.guard.incidents import Incidents
+from resilient.guard.interventions import Interventions
 from resilient.guard.objective import Objective
 from resilient.guard.options import RecoveryOptions
-from resilient.guard.origin import Origin
 from resilient.guard.recovery import explanations, lost_data, policy
-from resilient.guard.recovery.diagnosis import Finding
 from resilient.guard.recovery.learning import LearningChecks
 from resilient.guard.recovery.loss_watch import LossWatch
 from resilient.guard.recovery.probes import Probes
@@ -36,31 +32,40 @@ JUMP_STEPS = 10  # how often the weights of swinging losses are looked at
 
 
 class Engine:
-    """Owns the open window. It alone advances `state.step` and `state.counters`, and records events."""
+    """Owns the open window. It alone advances `state.step`; it and its `Interventions` alone store counters."""
 
     def __init__(self, state: TrainState, strategy: Strategy, options: RecoveryOptions, folder: Path | None) -> None:
         self.state, self.strategy, self.ranks, self.options = state, strategy, strategy.ranks, options
         self.history = History(state, strategy, options, folder)
         self.events = EventLog(folder, self.ranks.first)
-        self.rewound_to: int | None = None  # the step of the last rollback or stop
         self._incidents = Incidents(folder, options.incident_disk_gb, state, self.ranks)
         self._probes = Probes(state, strategy, self.history, self._incidents)
+        self._interventions = own = Interventions(state, self.history, self._probes, self.events, self.ranks, options)
+        self.give_up, self.announce = own.give_up, own.announce
         self._watch = LossWatch(state, self.history, self._probes, self.events)
-        self._checks = {own: LearningChecks(state.weights, own, self.ranks) for own in state.objectives}
-        self._trace_updates_until = 0
-        self._update_origin: Origin | None = None
+        self._checks = {loss: LearningChecks(state.weights, loss, self.ranks) for loss in state.objectives}
         self._named = {objective.name: objective for objective in state.objectives if objective.name is not None}
         self._window: list[MicroBatch] = []
         self._waiting: list[tuple[Mapping[str, LossFunction], Batch]] = []  # named losses run when the window closes
         self._lost = 0  # samples of the present attempt, which all its losses share
-        self._memory_plans: dict[str, MemoryPlan] = {}  # kept for good on this rank, for a loss function's name
-        self._uneven = False  # some rank has such a plan
         self._started = False
-        self._checked_at: int | None = None  # the attempt at which the state was last found sound
         self._outbox: list[Any] = []
         self._inbox: list[Any] = []
-        self._seed, self._key = torch.initial_seed(), self.ranks.unique_key()
+        self._key = self.ranks.unique_key()
         strategy.prepare()
+
+    @property
+    def rewound_to(self) -> int | None:
+        """The step of the last rollback or stop. A caller that has followed it may set it to None."""
+        return self._interventions.rewound_to
+
+    @rewound_to.setter
+    def rewound_to(self, step: int | None) -> None:
+        self._interventions.rewound_to = step
+
+    @property
+    def _uneven(self) -> bool:
+        return self._interventions.uneven
 
     # A step
 
@@ -114,7 +119,11 @@ class Engine:
         earlier: dict[int, MicroBatch] = {}
         for name in dict.fromkeys(name for losses, _ in waiting for name in losses):
             self.state.take_turn(self._named[name])
-            own = [(number, losses[name], batch) for number, (losses, batch) in enumerate(waiting) if name in losses]
+            own = [
+                (number, Named(name, losses[name]), batch)
+                for number, (losses, batch) in enumerate(waiting)
+                if name in losses
+            ]
             for number, loss, batch in own:
                 rng_state, before = rng.capture(self.ranks.device), earlier.get(number)
                 earlier[number] = (
@@ -138,7 +147,7 @@ class Engine:
             micro_batch.leave_out(state.lost_samples.quarantine, self.history.layouts.get(name))
         if micro_batch.filled < 1:
             micro_batch.sample_mean = state.sample_means.get(name)
-        plan = self._memory_plans.get(name)
+        plan = self._interventions.memory_plans.get(name)
         if plan and (plan.layout is None or plan.layout.size(batch.data)):
             micro_batch.plan, micro_batch.layout = plan, plan.layout or micro_batch.layout
         self._window.append(micro_batch)
@@ -199,7 +208,7 @@ class Engine:
     def _update(self, window: list[MicroBatch], vote: Vote, doubtful: bool) -> Turn | None:
         """Apply a window that has passed its vote. None if no rank could."""
         state, objective, step = self.state, self.state.objective, self.state.step + 1
-        checks = self._checks[objective]
+        checks, interventions = self._checks[objective], self._interventions
         if doubtful:
             state.weights.buffers.put_back()
         self.strategy.commit(vote)
@@ -207,8 +216,9 @@ class Engine:
         state.counters = policy.before_update(state.counters, objective.learning_rate)
         rate, total_rate = objective.learning_rate * state.counters.lr_scale, objective.total_rate
         self.history.snapshots.before_state_changes()
-        update = apply_update(state, vote, traced=state.step < self._trace_updates_until)
-        self.history.failed_update, self._update_origin = update.failure, self._update_origin or update.origin
+        update = apply_update(state, vote, traced=state.step < interventions.trace_updates_until)
+        self.history.failed_update = update.failure
+        interventions.update_origin = interventions.update_origin or update.origin
         # The vote is over. A failure on some ranks is left for the next one, and they then copy the others' update.
         occasion = update.failure == OUT_OF_MEMORY and f"{self._key}/{objective.name}/{state.counters.attempt}"
         if occasion and self.ranks.all_came(occasion):
@@ -254,98 +264,11 @@ class Engine:
             self._limits(), self.announce,
         )  # fmt: skip
         resolution = recovery.run(vote)
-        if resolution.wild:
-            self.state.objective.spikes.left_out_a_high_loss(update_follows=resolution.vote is not None)
-        self._note_guilty_samples([f for f, _ in resolution.left_out if f.kind == "samples"], window)
-        if resolution.memory:
-            self._note_memory_plan(*resolution.memory, window)
-        if resolution.overflow and resolution.vote:
-            self._note_overflow(resolution.overflow, resolution.vote.precision)
-        if resolution.failure:
-            self.give_up(resolution.failure)
+        self._interventions.follow(resolution, window)
         return resolution
 
-    def _note_guilty_samples(self, findings: list[Finding], window: list[MicroBatch]) -> None:
-        state, quarantine = self.state, self.state.lost_samples.quarantine
-        quarantine.update(s for f in findings if window[f.micro_batch].batch.quarantines for s in f.samples)
-        if absurd := [sample for finding in findings if finding.symptom == "absurd" for sample in finding.fingerprints]:
-            state.counters = policy.after_absurd_samples(state.counters, absurd)
-            if policy.absurd_samples_recur(state.counters):
-                quarantine.difference_update(sample for _, sample in state.counters.absurd_samples)
-                self.events.warn("recurring absurd samples", explanations.RECURRING_ABSURD)
-
-    def _note_memory_plan(self, failure: Failure, plan: MemoryPlan, window: list[MicroBatch]) -> None:
-        said_before = 1 < plan.splits <= self.state.counters.batch_splits  # and only the plan was lost in a resume
-        lasting, self.state.counters = policy.after_split(self.state.counters, plan.splits)
-        if lasting := lasting and plan.general:
-            plans = {name_of(own.loss): own.plan for own in window if own.plan != WHOLE and own.plan.general}
-            self._memory_plans, self._uneven = self._memory_plans | plans, True
-        how = "with its activations in host memory" if plan.offload else f"in {plan.splits} parts"
-        ending = "as every batch will be from now on" if lasting else "and nothing was lost"
-        if not said_before:
-            self.announce("retry", failure, f"The batch was run {how}, {ending}.")
-
-    def _note_overflow(self, failure: Failure, precision: str) -> None:
-        lasting, self.state.counters = policy.after_overflow(self.state.counters)
-        if lasting:
-            self.state.precision.name = precision
-            self.announce("change_precision", failure, f"It keeps happening, so the run goes on in {precision}.")
-        else:
-            self.announce("retry", failure, f"Redone in {precision}; nothing was lost.")
-
-    def give_up(self, failure: Failure) -> None:
-        """Skip, roll back or stop, as the policy says."""
-        state = self.state
-        update_origin = next(filter(None, self.ranks.gather(self._update_origin)), None)
-        failure = explanations.with_known_cause(failure, state.step, update_origin, self.events.warnings)
-        if failure.stop_because:
-            self.stop(failure, failure.stop_because)
-        if failure.frozen and not self.history.reload_frozen(failure.frozen):
-            self.stop(failure, "it is frozen, so no snapshot holds it", "Load the frozen weights again.")
-        decision, state.counters = policy.after_failure(
-            state.counters, "failed update" if failure.torn else failure.cause, state.step, self.options,
-            failure.rollback_helps, failure.rates, state.objective.name,
-        )  # fmt: skip
-        if decision.action == "skip":
-            self.announce("skip", failure, "The update was skipped.")
-        elif decision.action == "stop":
-            self.stop(failure, decision.why)
-        else:
-            self._roll_back(failure, decision)
-
-    def _roll_back(self, failure: Failure, decision: policy.Decision) -> None:
-        state, step = self.state, self.state.step
-        which: Which = "earlier" if decision.further_back else "newest"
-        if not self._rewind("best" if failure.cause == "collapsed" else which):
-            self.stop(failure, "there is no snapshot to go back to")
-        if failure.cause == "state" and state.counters.escalation == 1:
-            self._trace_updates_until = step  # if the optimizer did it, it is about to do so again
-        cut = f", with the learning rate cut to {state.counters.lr_scale:.3g}x" if decision.cut else ""
-        if cut and failure.rates and state.counters.rate_ceiling:
-            cut += f" and held under {state.counters.rate_ceiling:.3g}"
-        remedy = f"Rolled back to step {state.step} and reseeded{cut}."
-        if failure.cause == "diverged" and (losses := self._probes.loss_after_rollback()):
-            now, then = losses
-            doubt = f"That did not bring the loss back: it is {now:.3g}, where these weights once gave {then:.3g}."
-            remedy = f"{remedy} {doubt}"
-            self.events.warn("rollback did not help", f"The run was rolled back to step {state.step}. {doubt}")
-        rng.seed(rng.derive(self._seed, state.counters.rollbacks, self.ranks.rank), self.ranks.device)
-        self.announce("rollback", failure, remedy, step)
-
     def stop(self, failure: Failure, why: str, advice: str | None = None) -> NoReturn:
-        """Go back to the last trusted state, or to the best if the run has since got worse. Raises TrainingStopped."""
-        state, step = self.state, self.state.step
-        worse = failure.cause == "collapsed" or (failure.cause == "diverged" and state.objective.progress.first_above)
-        went_back = (worse and self._rewind("best")) or self._rewind("newest")
-        back = f" The model is back at step {state.step}." if went_back and step else ""
-        state.lost_samples.start_afresh()
-        remedy = f"Stopped, because {why}.{back} {advice or explanations.advice_for(failure)}"
-        raise TrainingStopped(self.announce("stop", failure, remedy, step).message)
-
-    def _rewind(self, which: Which) -> bool:
-        if found := self.history.rewind(which):
-            self._checked_at, self.rewound_to, self._update_origin = None, self.state.step, None
-        return found
+        self._interventions.stop(failure, why, advice)
 
     def _survives(self, failure: Failure | None) -> bool:
         if failure:
@@ -355,13 +278,6 @@ class Engine:
     def _warn(self, warnings: Iterable[tuple[str, str]]) -> None:
         for topic, message in warnings:
             self.events.warn(topic, message)
-
-    def announce(self, action: str, failure: Failure, remedy: str, step: int | None = None) -> Event:
-        if action in ROUTINE_ACTIONS and (name := self.state.objective.name) is not None:
-            failure = replace(failure, text=f"in the {name}'s loss, {failure.text}")
-        event = failure.event(self.state.counters.attempt, self.state.step if step is None else step, action, remedy)
-        self.events.record(event)
-        return event
 
     # Between windows
 
@@ -375,7 +291,6 @@ class Engine:
 
     def _start_history(self, trusted: bool = True) -> None:
         self.history.start()
-        self._checked_at = None
         self.check()
         self.state.ema.adopt()
         self.history.snapshot(trusted)
@@ -391,14 +306,14 @@ class Engine:
 
     def check(self) -> bool:
         """Look for damage to the state, and repair it. False when that took a rollback."""
-        if self._checked_at != self.state.counters.attempt and (damage := self.history.find_damage()):
+        if self.history.checked_at != self.state.counters.attempt and (damage := self.history.find_damage()):
             failure = explanations.damage_of(damage, self.state.weights.frozen())
             if damage.source is None:
                 self.give_up(failure)
                 return False
             self.history.resync(damage.source)
             self.announce("resync", failure, explanations.RESYNCED.format(damage.source))
-        self._checked_at = self.state.counters.attempt
+        self.history.checked_at = self.state.counters.attempt
         return not self.state.objective.swings or self._survives(self._probes.jumped_weights())
 
     def verify(self, final: bool = True) -> bool:
@@ -410,7 +325,7 @@ class Engine:
             raise RuntimeError("Guard.verify() was called in the middle of an accumulation window")
         if not self._started:
             self.start()
-        self._checked_at = None
+        self.history.checked_at = None
         self.history.edits.before_step()
         sound = True
         for objective in self.state.objectives:

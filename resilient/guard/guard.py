@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +55,7 @@ class Guard:
             accelerator, model, optimizer, scheduler, precision, clip, ema_decay, loss_scale, recovery,
             None if folder is None else Path(folder), state,
         )  # fmt: skip
-        self._watch = HangWatch(engine.ranks, engine.options.hang_timeout_s) if engine.ranks.size > 1 else nullcontext()
+        self._watch = HangWatch(engine.ranks, engine.options.hang_timeout_s)
         self._accelerator, self._accelerator_step = accelerator, accelerator.step
         accelerator.register_for_checkpointing(self)
 
@@ -83,6 +83,7 @@ class Guard:
         described = Batch.of_samples(batch, collate, indices) if collate else Batch(batch, indices)
         described.quarantines = indices is not None
         accelerator, last = self._accelerator, self._closes_window()
+        self._watch.steps += 1
         with self._watch:
             report = self._engine.step(loss, described, last, accelerator.gradient_accumulation_steps)
         if last and accelerator.trackers and accelerator.is_main_process:

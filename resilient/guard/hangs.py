@@ -26,11 +26,14 @@ ADVICE = (
     "It may have had fewer batches: give all ranks the same number, as accelerator.prepare(loader) does. If it was "
     "rightly idle for so long, raise recovery.hang_timeout_s."
 )
+LEFT = f"has left the run, or crashed. {ADVICE}"
 
 
 def end_process(message: str) -> NoReturn:
     """From any thread. No exception reaches a rank that is blocked in a collective, and teardown would wait too."""
     log.error("%s", message)
+    if log.hasHandlers():  # which may not lead to the console
+        print(message, file=sys.stderr)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, RuntimeError):
             stream.flush()
@@ -38,7 +41,7 @@ def end_process(message: str) -> NoReturn:
 
 
 class Status(NamedTuple):
-    steps: int = 0  # calls of the guard that the rank has begun
+    steps: int = 0  # calls of `step` that the rank has begun
     collectives: int = 0
     inside: bool = False
     work: int = 0  # rises while it computes, writes or gets on
@@ -48,27 +51,37 @@ class Status(NamedTuple):
 class HangWatch:
     """Owns a thread that puts this rank's status into the store now and then, and reads the others' when it waits.
 
-    Enter it for each collective call of the guard.
+    Enter it for each collective call of the guard, and count each call of `step` in `steps`.
     """
 
     def __init__(self, ranks: Ranks, timeout_s: float) -> None:
         self._ranks, self._timeout_s, self._key = ranks, timeout_s, ranks.unique_key()
-        self._steps, self._inside = 0, False
+        self.steps, self._inside = 0, False
         self._status = Status()
         self._thread = threading.get_ident()
         self._place: object = None
         self._cpu_s, self._bytes = time.process_time(), _bytes_moved()
         self._waited = 0  # beats; they are counted, so that a suspended job has not hung when it wakes
         self._peers: dict[int, tuple[Status, int]] = {}  # each with `_waited` when it was last seen to work
-        threading.Thread(target=_run, args=(weakref.ref(self), timeout_s / BEATS), name="hangs", daemon=True).start()
+        if ranks.size > 1:
+            threading.Thread(
+                target=_run, args=(weakref.ref(self), timeout_s / BEATS), name="hangs", daemon=True
+            ).start()
 
     def __enter__(self) -> None:
-        self._steps, self._inside, self._thread = self._steps + 1, True, threading.get_ident()
+        self._inside, self._thread = True, threading.get_ident()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._inside = False
         if isinstance(error, PeerLost):
-            raise PeerLost(f"{_listed(self._missing())} has left the run, or crashed. {ADVICE}") from error
+            raise PeerLost(self._last_words() or f"{_listed(self._missing())} {LEFT}") from error
+
+    def _last_words(self) -> str | None:
+        """Of a rank that has ended itself, and may have been waiting for this one."""
+        with suppress(RuntimeError):
+            if self._ranks.store.check([f"{self._key}/ended"]):
+                return self._ranks.store.get(f"{self._key}/ended").decode()
+        return None
 
     def _missing(self) -> list[int]:
         """Those that do not answer. The rest have lost their peer too, or their thread says that they still wait."""
@@ -88,7 +101,7 @@ class HangWatch:
 
     def beat(self) -> None:
         before, ranks = self._status, self._ranks
-        now = Status(self._steps, ranks.collectives_entered, self._inside, before.work, before.beat + 1)
+        now = Status(self.steps, ranks.collectives_entered, self._inside, before.work, before.beat + 1)
         moved = now[:3] != before[:3]
         working = self._is_working() or moved
         self._status = now._replace(work=now.work + working)
@@ -129,9 +142,11 @@ class HangWatch:
             log.warning("Rank %d is waiting in a step. %s is busy with other work.", self._ranks.rank, _listed(slow))
         if absent := absent or slow * (self._waited >= LONGEST_WORK * BEATS):
             status = self._peers[absent[0]][0]
-            what = "is stuck in its step" if status.steps == own.steps else "has stopped calling guard.step"
+            stuck = status.steps == own.steps and status.inside
+            what = "is stuck in its step" if stuck else "has stopped calling guard.step"
             waited = f"rank {self._ranks.rank} has waited {self._waited * self._timeout_s / BEATS:.0f} s for it"
-            message = f"{_listed(absent)} {what}, and {waited}. {ADVICE if status.steps < own.steps else ''}".strip()
+            message = f"{_listed(absent)} {what}, and {waited}. {'' if stuck else ADVICE}".strip()
+            self._ranks.store.set(f"{self._key}/ended", message)
             end_process(message)
 
 
@@ -155,6 +170,6 @@ def _run(owner: weakref.ref[HangWatch], beat_s: float) -> None:
             watch.beat()
         except RuntimeError:  # the store has gone with the first rank
             if watch._inside and watch._waited:
-                end_process(f"Rank 0 has left the run, or crashed. {ADVICE}")
+                end_process(f"Rank 0 {LEFT}")
             watch._waited = int(watch._inside)
         del watch

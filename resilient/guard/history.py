@@ -67,6 +67,7 @@ class History:
         self.frozen = FrozenWatch(state.weights)
         self.layouts: dict[str, Layout] = {}  # confirmed on this rank, for a loss function's name
         self.edits = Edits(state.weights)
+        self.checked_at: int | None = None  # the attempt at which the state was last found sound
         self.failed_update: str | None = None  # why the last update was cut short on this rank
 
     @property
@@ -86,7 +87,7 @@ class History:
         for recent in self._recent.values():
             recent.state_replaced()
         self.edits.forget()
-        self.failed_update = None
+        self.checked_at = self.failed_update = None
 
     def record(self, window: list[MicroBatch], healthy: bool) -> bool:
         """An update has been made from `window`. Returns whether it speaks for the earlier weights. Not collective."""

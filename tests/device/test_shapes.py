@@ -32,7 +32,9 @@ def through_accelerates_plugin():
     model, optimizer = accelerator.prepare(net, torch.optim.AdamW(net.parameters(), 1e-2))
     guard, reports = Guard(accelerator, model, optimizer), []
     for number in range(4):
-        batch = {key: value.to(DEVICE) for key, value in spoilt(draw(2 * number + rank), [2] * rank * (number == 2)).items()}
+        batch = {
+            key: value.to(DEVICE) for key, value in spoilt(draw(2 * number + rank), [2] * rank * (number == 2)).items()
+        }
         with accelerator.accumulate(model):
             reports.append(guard.step(mse, batch))
     events = [(event.ranks, event.samples, event.module) for report in reports for event in report.events]

@@ -41,10 +41,10 @@ def logged(name, folder, arguments):
 def one_batch_short(then):
     rig = Rig(recovery={"hang_timeout_s": TIMEOUT_S})
     rig.train(3 if rig.rank == 1 else 4)
-    {"barrier": dist.barrier, "exit": lambda: os._exit(0)}[then]()
+    {"barrier": dist.barrier, "verify": rig.guard.verify, "exit": lambda: os._exit(0)}[then]()
 
 
-@pytest.mark.parametrize("then", ["barrier", "exit"])
+@pytest.mark.parametrize("then", ["barrier", "verify", "exit"])
 def test_a_rank_with_fewer_batches_is_named(then):
     for code, text in outputs(3, one_batch_short, then, survivors=[0, 2]):
         assert code is not None and "Rank 1 has" in text and "fewer batches" in text

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -104,7 +106,9 @@ class FullyShardedDataParallel(Distributed):
             )
             source = None if damage.source is None else members[damage.source]
             damage = replace(damage, ranks=[members[number] for number in damage.ranks], source=source)
-        if not (found := [own for own in self.ranks.gather(damage) if own]):
+        damages, moving = zip(*self.ranks.gather((damage, self._weights.moving)))
+        self._weights.moving = reduce(or_, moving)  # a frozen weight may have changed in some shards only
+        if not (found := [own for own in damages if own]):
             return None
         sources = {None if own.source is None else self._replica_of[own.source] for own in found}
         ranks = sorted({rank for own in found for rank in own.ranks})
