@@ -85,6 +85,7 @@ COUNTING = {
         {"time_column": ["year", "period"]},
         MONTHLY,
     ),
+    "weeks as floats": (down("period,a", times("2020-11-02", 20, "7D", "%G%V.0")), {}, WEEKLY),
     "months as numbers": (down("period,a", times("2019-01", 36, "MS", "%Y%m")), {}, MONTHLY),
     "a target and a cap": (down("cap,ds,y", hours("99,%F %T")), {}, HOURLY),
     "future rows": (down("ds,y", hours("%F %T")) + "2024-03-16 00:00:00,\n2024-03-16 01:00:00,\n", {}, HOURLY),
@@ -123,6 +124,9 @@ UNCLEAR = {
     "'year' may tell 3": down("year,period,a", [f"{year},{n}" for year in YEARS for n in range(1, 13)]),
     "'Opened', 'Closed' may be the time of day": down("Date,Opened,Closed,kWh", START_AND_END),
     "'202113' may be a step number": down("period,a", [202111, 202112, 202113, 202201, 202202]),
+    "'Jan', 'Feb'.*not a whole": across(f"year,{MONTHS[:43]},Total", YEARS, 12),
+    "both in its header and in the column 'date'": across("date,Jan-25,Feb-25,Mar-25", DAYS, 3),
+    "column 'd_1': 'about 1' is not a number": "id,d_1,d_2,d_3\na,about 1,2,3\nb,4,5,6\n",
     "no column of dates.*times_in_header": across(f"name,{numbered('sensor', 5)}", "ab", 5),
 }
 

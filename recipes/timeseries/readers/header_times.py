@@ -15,8 +15,9 @@ from resilient import InputError
 
 from .cells import Cells, as_text, listed
 from .id_columns import find_id_columns, label_columns, named_like_id
+from .numbers import matches
 from .options import ReadOptions
-from .time_columns import CLOCK, find_time_columns, join_time, mostly, role_of, time_cells
+from .time_columns import CLOCK, find_time_columns, join_time, mostly, role_of, sample_of, time_cells
 from .timestamps import Times, looks_like_date, parse_times
 
 _YEAR = r"^(1[89]|2[01])\d\d(\.0)?$"
@@ -113,6 +114,11 @@ def _whole_times(cells: Cells, own: list[int], told: bool | None) -> HeaderTimes
         by_name = role_of(cells.keys[column]) in roles and mostly(cells.columns[column], r"^[A-Za-z]?\d\d?$")
         if by_name or mostly(cells.columns[column], pattern):
             return HeaderTimes(columns, labels, [column], header_is_coarser=True)
+    if dates and own and not told:
+        raise InputError(
+            f"{cells.path} has times both in its header and in the column {cells.names[own[0]]!r}. Set "
+            "recipe.times_in_header=true if each row is a series, or false if each column is."
+        )
     # Beside a column of times, 2001 and 2002 are more likely the numbers of shops.
     others = [column for column in range(len(cells.names)) if column not in columns]
     return HeaderTimes(columns, labels, []) if dates or told or (not own and _naming_columns(cells, others)) else None
@@ -127,7 +133,8 @@ def _named_parts(cells: Cells, own: list[int]) -> HeaderTimes | None:
         return None
     initials = "".join(key[:1] or " " for key in cells.keys)
     for first in range(len(initials) - 11):
-        if sum(a == b for a, b in zip(initials[first:], "jfmamjjasond")) >= 9:
+        year = initials[first : first + 12]
+        if year[0] in "jeg" and year[-1] == "d" and sum(a == b for a, b in zip(year, "jfmamjjasond")) >= 9:
             return HeaderTimes(list(range(first, first + 12)), [str(month) for month in range(1, 13)], years[:1])
     columns = _named(cells, re.compile(_PART_OF_YEAR).match)
     labels = [cells.keys[column] for column in columns]
@@ -150,7 +157,8 @@ def _numbered(cells: Cells, own: list[int], told: bool | None) -> HeaderTimes | 
             runs.setdefault(match[1], {})[column] = int(match[2])
     prefix, numbers = max(runs.items(), key=lambda run: len(run[1]), default=("", {}))
     for column in label_columns(cells, list(numbers)[:1]):
-        del numbers[column]  # M4 has the names under V1.
+        if not matches(sample_of(cells.columns[column]), r"^[+-]?[\d.,]+$").any():
+            del numbers[column]  # M4 has the names under V1.
     timelike = re.fullmatch(_TIME_PREFIX, prefix)
     if len(numbers) < 3 or not (told or timelike or re.fullmatch(_NEUTRAL_PREFIX, prefix)):
         return None

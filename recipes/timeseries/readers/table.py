@@ -58,13 +58,16 @@ def _read_across(cells: Cells, header: HeaderTimes, options: ReadOptions, expect
     """Each cell under the header's times is taken as a row of a long table."""
     left_out = drop_rows_without_time(cells, header.time_columns)
     _refuse_unnamed_cells(cells, range(len(cells.names)))
-    cells.keep(np.any([matches(as_text(cells.columns[column]), ".") for column in header.columns], axis=0))
+    filled = np.any([matches(as_text(cells.columns[column]), r"\d") for column in header.columns], axis=0)
+    named = matches(as_text(cells.columns[0]), r"^[\pL\pN]")
+    left_out += [(cells.place(row), "it has no values") for row in np.flatnonzero(named & ~filled).tolist()]
+    cells.keep(filled)
     if not len(cells.lines):
         raise InputError(f"{cells.path} has a header but no values")
     ids, row_times = header.id_columns(cells, options)
     groups, names = group_rows(cells, ids, row_times)
     _, values = _values(cells, header.columns, [], options, strict=True)
-    # Blank cells go, since February has no 30th. The first column stays, so that an empty series is still listed.
+    # Blank cells go, since February has no 30th. The first column stays, so that each series has a row.
     kept = ~np.isnan(values)
     kept[0] = True
     columns, rows = np.nonzero(kept)

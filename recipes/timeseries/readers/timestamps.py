@@ -21,7 +21,7 @@ from .options import ReadOptions
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, 9)}
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?$"
-_YEAR_AND_WEEK = r"^((?:19|20)\d\d)(?:[-/._ ]?([0-4]\d|5[0-3])|[-/_ ](\d))$"
+_YEAR_AND_WEEK = r"^((?:19|20)\d\d)(?:[-/._ ]?([0-4]\d|5[0-3])|[-/_ ](\d))(?:\.0)?$"
 _NUMBER = r"^-?\d{1,19}(\.\d*)?$"
 _CLOCK = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?)[:-](?P<minute>\d\d)(?:[:-](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
