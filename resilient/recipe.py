@@ -66,6 +66,8 @@ class Recipe:
             if one of them has changed.
         adapt: `adapt(weights)` fits the state dict that `init_from` names to this model, such as by adding rows for
             new letters. A recipe's function that has a parameter `previous` is given that run's `metadata`.
+        results: `results(model)` gives named tables, which become `NAME.csv` in the run folder. It runs on the first
+            rank at the end, with the weights that validated best, in eval mode and without gradients.
     """
 
     model: nn.Module
@@ -87,3 +89,4 @@ class Recipe:
     overview: Sequence[str] = ()
     meaning: Sequence[str] = ()
     adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
+    results: Callable[[Any], Mapping[str, Table]] | None = None

@@ -225,10 +225,13 @@ class Trainer:
             self.checkpoints.store.trust_all()
             best = self.checkpoints.store.best()
         self.best_step, self.best_score = self.ranks.share((best.step, best.score) if best else (None, None))
-        if self.recipe.test_data is not None:
+        if self.recipe.test_data is not None or self.recipe.results:
             if earlier := self.best_step not in (None, self.step):
                 self.engine.history.restore(best.state if best else None)
-            self.interrupted = not self.evaluator.measure(self.recipe.test_data, "test").complete
+            if self.recipe.test_data is not None:
+                self.interrupted = not self.evaluator.measure(self.recipe.test_data, "test").complete
+            if self.ranks.first and not self.interrupted:
+                self.evaluator.write_results()
             if earlier:
                 self.engine.history.restore(last.state if last else None)
         if not self.interrupted:

@@ -17,7 +17,7 @@ from resilient.trainer.data.loading import sample_namer
 from resilient.trainer.data.waiting import Waiter
 from resilient.trainer.evaluation.validation import Scores, Validator, evaluating
 from resilient.trainer.monitoring.console import format_metrics
-from resilient.trainer.monitoring.media import write_media
+from resilient.trainer.monitoring.media import write_media, write_table
 from resilient.trainer.monitoring.tracking import Tracker
 from resilient.trainer.settings import Job
 
@@ -75,6 +75,17 @@ class Evaluator:
             self.rows.append(row := {"attempt": self.state.counters.attempt, "step": self.state.step, **metrics})
             self.tracker.row(row)
         return scores
+
+    def write_results(self) -> None:
+        if self.recipe.results:
+            try:
+                with self.state.ema.applied(), evaluating(self.recipe.model):
+                    tables = self.recipe.results(self.recipe.model)
+                for name, table in tables.items():
+                    write_table(self.job.folder, name, table)
+            except Exception as error:
+                raise_if_sticky(error)
+                log.warning("the recipe's results could not be written (%s)", describe(error), exc_info=True)
 
     def _preview(self) -> None:
         media: Any = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -20,6 +22,17 @@ def clean_samples(audio: Audio) -> np.ndarray:
 
 def plain_rows(table: Table) -> list[list[Any]]:
     return [[cell if isinstance(cell, (int, float)) else str(cell) for cell in row] for row in table.rows]
+
+
+def write_table(run: Path, name: str, table: Table) -> None:
+    """As NAME.csv. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text, path = io.StringIO(), run / (re.sub(r"[^\w-]+", "_", name)[:60] + ".csv")
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
+        for row in [table.columns, *table.rows]
+    )
+    with optional_write(path):
+        replace_text(path, text.getvalue())
 
 
 def write_media(run: Path, step: int, media: Mapping[str, Image | Audio | Table]) -> None:
