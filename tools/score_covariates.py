@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -61,14 +60,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     errors: dict[str, list[float]] = {}
-    print(f"{'covariates':<15}{'seed':>5}{'MAE':>8}{'CRPS':>8}{'naive MAE':>11}{'CPU s':>7}")
+    print(f"{'covariates':<15}{'seed':>5}{'MAE':>8}{'CRPS':>8}{'naive MAE':>11}")
     for seed in arguments.seeds:
         for arm in ["none", *arguments.arms]:
-            before = sum(os.times()[2:4])
             scores = train(arguments.data, arguments.out / f"{arm}-{seed}", [f"seed={seed}", *ARMS[arm]])
             errors.setdefault(arm, []).append(scores["test/mae"])
             numbers = f"{scores['test/mae']:>8.2f}{scores['test/crps']:>8.2f}{scores['test/naive_mae']:>11.2f}"
-            print(f"{arm:<15}{seed:>5}{numbers}{sum(os.times()[2:4]) - before:>7.0f}", flush=True)
+            print(f"{arm:<15}{seed:>5}{numbers}", flush=True)
     for arm in arguments.arms:
         print(f"{arm}: the mean MAE is {1 - mean(errors[arm]) / mean(errors['none']):.1%} lower than with none")
 

@@ -82,7 +82,14 @@ def warn_of_shared_values(train: Windows, val: Windows) -> None:
         )
 
 
-def warn_of_giveaways(series: Sequence[Series], covariates: Covariates) -> None:
+def warn_of_giveaways(series: Sequence[Series], covariates: Covariates, gaps_are_zero: bool) -> None:
+    """Columns that are called known in advance, but betray the target."""
+    known = (one.covariates_between(0, len(one.values))[: len(covariates.known)] for one in series)
+    if gaps_are_zero and any(np.isnan(table).any() for table in known):
+        log.warning(
+            "With recipe.gaps=zero, a time without a row has a zero target and no covariates. The model will learn to "
+            "tell the zeros by that, and forecast too much. Give recipe.known_covariates a value at every time."
+        )
     for one in series[:SERIES_SHOWN]:
         if columns := giveaways(one, covariates.known):
             log.warning(

@@ -15,6 +15,7 @@ import torch
 from resilient import InputError, Recipe
 
 from . import fine_tuning, overview, scores
+from .backtest import backtest
 from .covariates import Covariates, choose_calendar, clock_of, column_statistics
 from .forecast import load, predict
 from .model import HEAD_OUTPUTS, HEAD_WIDTH, Forecaster
@@ -118,7 +119,7 @@ def build(
         raise InputError("recipe.select_by=mase is undefined, since no series changes during training. Use loss.")
     if held_out:
         overview.warn_of_shared_values(train, val)
-    overview.warn_of_giveaways(found.series, covariates)
+    overview.warn_of_giveaways(found.series, covariates, gaps == "zero")
 
     model = Forecaster(**sizes, dropout=dropout, covariates=covariates)
     if model.covariates and covariates.columns:
@@ -148,6 +149,7 @@ def build(
         overview=overview.describe(data or "Tourism monthly", found, covariates, (train, val, test), season),
         meaning=("frequency", "window", "covariates", "clock"),
         adapt=partial(fine_tuning.adapt, model=model, old=old, new=covariates) if previous else None,
+        results=partial(backtest, windows=test if len(test) else val),
     )
 
 

@@ -140,7 +140,9 @@ def test_covariates_that_cannot_be_used_are_named(recipe_of, caplog):
     with pytest.raises(InputError, match="'price' has no value"):
         recipe_of(shop().assign(price=np.nan), known_covariates="price")
     recipe_of(shop(), **ROLES)
-    assert "weighted sum" not in caplog.text
+    assert "weighted sum" not in caplog.text and "tell the zeros" not in caplog.text
+    recipe_of(shop().drop([7, 9]), **ROLES, gaps="zero")
+    assert "tell the zeros" in caplog.text
     recipe_of(shop().eval("rest = sales - visits"), known_covariates=["promo", "visits", "rest"])
     assert "'sales' is a weighted sum of 'rest', 'visits'" in caplog.text
 

@@ -127,6 +127,7 @@ UNCLEAR = {
     "'Jan', 'Feb'.*not a whole": across(f"year,{MONTHS[:43]},Total", YEARS, 12),
     "both in its header and in the column 'date'": across("date,Jan-25,Feb-25,Mar-25", DAYS, 3),
     "column 'd_1': 'about 1' is not a number": "id,d_1,d_2,d_3\na,about 1,2,3\nb,4,5,6\n",
+    "'2014-15' is not a date": down("period,a", ["2014-15", "2015-16", "2016-17"]),
     "no column of dates.*times_in_header": across(f"name,{numbered('sensor', 5)}", "ab", 5),
 }
 
@@ -142,6 +143,7 @@ def test_what_only_resembles_a_time_stays_a_series_or_a_remark(read):
     assert len(read(across(f"date,{numbered('shop', 24)}", DAYS, 24))) == 24
     assert len(read(across(f"date,{numbered('', 4, 2001)}", DAYS, 4))) == 4
     assert len(read(down("date,sp,kWh", SLOTS), id_columns="sp")) == 48
+    assert len(read(across("date,hr,runs", DAYS, 2))) == 2
     shops = [f"{day},{shop}" for day in DAYS for shop in ("north,08:00", "south,09:30")]
     assert [str(one.frequency) for one in read(down("date,branch,opens,a", shops))] == ["1 day"] * 2
 

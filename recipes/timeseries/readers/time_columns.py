@@ -24,7 +24,7 @@ _SPELLINGS = {
     "quarter": "qtr",
     "week": "wk|weekno|weeknum|weeknumber|weekofyear|isoweek",
     "day": "dy|dayofmonth",
-    "hour": "hr|hh|hourofday|hourending|hourbeginning|stunde|heure|hora",
+    "hour": "hr|hourofday|hourending|hourbeginning|stunde|heure|hora",
 }
 CLOCK = r"(?i)^\d\d?:\d\d"
 _MIDNIGHT = r"(?i)[ T](0?0:00(:00(\.0+)?)?|12:00(:00)? ?am)$"
@@ -74,10 +74,12 @@ def _time_of_day(cells: Cells, date: int, roles: list[str], options: ReadOptions
     taken = [date, *cells.find(options.id_columns or [], "id_columns")]
     others = [column for column in range(len(roles)) if column not in taken]
     clocks = [column for column in others if _may_be_clock(cells, column) and mostly(cells.columns[column], CLOCK)]
+    days_repeat = len(pc.unique(cells.columns[date])) < len(cells.lines)
     for column in others:
         if roles[column] in ("time", "zeit", "uhrzeit", "hour") and column in clocks:
             return [column]
-        if roles[column] == "hour" and matches(sample_of(cells.columns[column]), r"^(1?\d|0\d|2[0-5])(\.0)?$").all():
+        hour = cells.keys[column] == "hour" or (roles[column] == "hour" and days_repeat)
+        if hour and matches(sample_of(cells.columns[column]), r"^(1?\d|0\d|2[0-5])(\.0)?$").all():
             return [column, roles.index("minute")] if "minute" in roles else [column]
     if not clocks:
         return []

@@ -119,7 +119,8 @@ def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
     if not matches(texts, _YEAR_AND_WEEK).all():
         return texts
     numbers = np.unique(pc.cast(pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\2\3"), pa.int64()).to_numpy())
-    if re.search("week|wk|woche|kw$", key) or (np.count_nonzero(numbers > 13) > 1 and "month" not in key):
+    several_a_year = len(pc.unique(pc.utf8_slice_codeunits(texts, 0, 4))) < len(texts)  # 2014-15 is a fiscal year.
+    if re.search("week|wk|woche|kw$", key) or (several_a_year and (numbers > 13).sum() > 1 and "month" not in key):
         return pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\1W\2\3")
     return texts
 
