@@ -195,13 +195,19 @@ class Driver:
 
     # What the host asks for
 
-    def step(self, loss: LossFunction, data: Any, last: bool, accumulation: int = 1) -> Report:
-        """Raises RolledBack or TrainingStopped, and then the host calls `go_back`."""
+    def step(
+        self, loss: LossFunction, data: Any, last: bool, accumulation: int = 1, one_sample: bool = False
+    ) -> Report:
+        """Raises RolledBack or TrainingStopped, and then the host calls `go_back`.
+
+        `one_sample` says that the batch is not to be cut, whatever other axes it has.
+        """
+        batch = Batch.of_samples([data], lambda own: copy.copy(own[0]), None) if one_sample else Batch(data)
         if not self._window:
             self.redone, self._tallies, self._before = False, Tallies(), None
         self._optimizer_step = self.optimizer.step
         with self._events_followed(), replaced(self, _in_step=True), replaced(self.optimizer, step=self._on_update):
-            report = self._engine.step(partial(self._loss, loss), Batch(data), last, accumulation)
+            report = self._engine.step(partial(self._loss, loss), batch, last, accumulation)
             if not last:
                 self._note_tallies()  # before the host's hooks change anything
                 return report

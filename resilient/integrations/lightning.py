@@ -169,6 +169,8 @@ class Run:
         folder = None if options.folder is None else Path(options.folder)
         record = Record(output, folder, trainer.is_global_zero, resumed=trainer.global_step > 0)
         self._mixed = MIXED.get(self._plugin.precision)
+        caches = bool(self._mixed and self._plugin.autocast_context_manager()._cache_enabled)
+        self._cast_cache = partial(_cast_cache, caches)
         self.driver = Driver(
             self, self._as_accelerator(), trainer.strategy.model, trainer.optimizers[0], self._mixed, options, record,
             trainer.global_step, trainer._resilient_state,
@@ -216,7 +218,7 @@ class Run:
         last, self._gradients = not trainer.fit_loop._should_accumulate(), {}
         self._call = call = Call(batch_idx, last, {**kwargs, "batch": None})
         # The guard casts and scales, since it must be able to choose another precision and another scale.
-        own = {"scaler": None, "train_step_context": _no_cast_cache} if self._mixed else {}
+        own = {"scaler": None, "train_step_context": self._cast_cache} if self._mixed else {}
         with replaced(self._plugin, **own):
             report = driver.step(partial(self._loss, call), kwargs["batch"], last, trainer.accumulate_grad_batches)
             if not (last or driver.has_raised):
@@ -345,10 +347,10 @@ def _local(folder: str) -> Path | None:
 
 
 @contextmanager
-def _no_cast_cache() -> Iterator[None]:
-    """Lightning's autocast has none, and that decides how the gradient of a weight that is used twice is rounded."""
+def _cast_cache(enabled: bool) -> Iterator[None]:
+    """As in Lightning's autocast, since it decides how the gradient of a weight that is used twice is rounded."""
     before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+    torch.set_autocast_cache_enabled(enabled)
     try:
         yield
     finally:

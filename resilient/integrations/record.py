@@ -35,9 +35,9 @@ class Record:
         self.last_loss: float | None = None
         self.last_event: Event | None = None
         if first and self.folder:
-            if not (resumed or folder):
-                shutil.rmtree(self.folder, ignore_errors=True)  # another run's, whose checkpoints are overwritten too
             self.folder.mkdir(parents=True, exist_ok=True)
+            for path in [] if resumed or folder else [*self.folder.iterdir()]:  # of an earlier run
+                _remove(path)
             (self.folder / "summary.json").unlink(missing_ok=True)
             self._rows = RowLog(self.folder / "metrics.jsonl")
 
@@ -71,8 +71,7 @@ class Record:
 
     def close(self, error: BaseException | None, step: int, attempts: int, world_size: int) -> None:
         for path in self._abandoned if error is None else []:
-            with optional_write(path):
-                (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+            _remove(path)
         if not (self._first and self.folder):
             return
         status = "finished" if error is None else "stopped" if isinstance(error, Exception) else "interrupted"
@@ -83,6 +82,14 @@ class Record:
         with optional_write(page):
             page.parent.mkdir(parents=True, exist_ok=True)
             write_report(self.folder, page, running=False)
+
+
+def _remove(path: Path) -> None:
+    with optional_write(path):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def as_data(state: Mapping[str, Any]) -> dict[str, Any]:

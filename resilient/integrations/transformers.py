@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial, wraps
 from importlib import import_module
@@ -149,7 +149,7 @@ class Run:
             self._grad_norm, self._loss_before = None, None if last else trainer._tr_loss.clone()
             self._tokens_before = getattr(trainer, "_total_train_tokens", None)
         call = self._step.next_call(num_items_in_batch, opens, last)
-        report = driver.step(partial(self._step.loss, call), inputs, last)
+        report = driver.step(partial(self._step.loss, call), inputs, last, one_sample=_is_one_row(inputs))
         if last and (driver.redone or not report.applied):
             if self._loss_before is not None:
                 trainer._tr_loss.copy_(self._loss_before)
@@ -192,6 +192,11 @@ class Run:
             self.driver.skip_if_spoilt()
         self._optimizer_step()
         trainer.control = self._after_step(args, trainer.state, trainer.control)
+
+
+def _is_one_row(batch: Any) -> bool:
+    """As packed sequences are, whose offsets must not be taken for samples."""
+    return isinstance(batch, Mapping) and getattr(batch.get("input_ids"), "shape", ())[:1] == (1,)
 
 
 def _tokens_in(batch: Any) -> int:

@@ -70,14 +70,14 @@ class TrainingStep:
                 call.logged = True
                 for arguments in logs:
                     self._trainer.log(*arguments)
-        return loss if call.accumulation == 1 else loss + (call.accumulation - 1) * loss.detach()
+        return loss if call.accumulation == 1 else loss - loss.detach() + call.accumulation * returned
 
     def _before_backward(self, run: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Backward is left to the guard, so it overlaps with DDP's reduction as usual."""
         accelerator, losses = self._trainer.accelerator, []
         with replaced(accelerator, backward=lambda loss, **_: losses.append(loss)):
             returned = run()
-        steps = accelerator.gradient_accumulation_steps
+        steps = accelerator.gradient_accumulation_steps  # 1, except in some releases
         return losses[0] if steps == 1 else losses[0] / steps, returned
 
     def _with_backward(self, run: Any, call: Call) -> tuple[torch.Tensor, torch.Tensor]:

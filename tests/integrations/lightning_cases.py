@@ -266,6 +266,9 @@ def case_a_rollback_takes_the_whole_trainer_back(folder):
 
 
 def case_a_rollback_rewinds_an_average_of_the_weights(folder):
+    if not hasattr(pl.callbacks, "WeightAveraging"):  # it is new in 2.6
+        return
+
     class Counter:
         steps = 0
 

@@ -248,6 +248,13 @@ def case_a_passing_nan_gradient_costs_nothing(folder):
     assert_same_course(ours, stock)
 
 
+def case_packed_sequences_are_one_sample(folder):
+    packing = {"kind": trl.SFTTrainer, "padding_free": True, "max_length": None, "gradient_accumulation_steps": 2}
+    ours = train(folder, poisoned(language_model()), sentences(16, [9]), {}, **packing)
+    assert interventions(ours.trainer) == {"drop_samples": 1} and ours.model.lm_head.weight.isfinite().all()
+    assert events(folder)[0]["samples"] == [0]
+
+
 def case_a_callback_that_spoils_the_gradient_costs_one_update(folder):
     class Spoiler(TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
