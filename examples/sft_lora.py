@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--no-guard", action="store_true", help="the stock trainer, which shows the failure")
     parser.add_argument("--output", default="runs/sft_lora")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=3)
     arguments = parser.parse_args()
 
     set_seed(0)

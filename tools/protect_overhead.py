@@ -20,8 +20,8 @@ import torch
 import transformers
 from bench.ranks import CUDA, spread, synchronize, table
 
+from resilient import protect
 from resilient.guard.options import RecoveryOptions
-from resilient.integrations import protect
 
 WARM_UP, ROUND = 5, RecoveryOptions.snapshot_steps
 VOCABULARY = 2048
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=[*HOSTS])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--width", type=int, default=192)
-    parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=4)
     arguments = parser.parse_args()
     table(["Host", "Stock step, ms", "Protected / stock"], header=True)

@@ -26,7 +26,7 @@ from resilient.integrations.record import Record, as_data, from_data
 from resilient.integrations.tallies import Place
 
 log = logging.getLogger("resilient")
-TESTED = "2.6"
+TESTED = "2.4 and 2.6"
 KEY = "resilient"  # of the guard's state in a checkpoint
 HOOKS = {
     "_run": "",

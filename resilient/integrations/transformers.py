@@ -22,7 +22,7 @@ from resilient.integrations.transformers_step import TrainingStep
 
 transformers = import_module("transformers")  # mypy would take minutes to follow an import statement
 Trainer = transformers.Trainer
-TESTED = "5.27"
+TESTED = "5.3 and 5.27"
 HOOKS = {
     "_inner_training_loop": "batch_size resume_from_checkpoint trial",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",

@@ -101,7 +101,7 @@ def run_cases(module_name, only=""):
     wanted = {name: case for name, case in wanted.items() if any(word in name for word in only.split(","))}
     results = {}
     gc.freeze()  # the hosts collect garbage in every run, which would walk all that they have imported
-    for size in map(int, os.environ.get("SIZES", "12")):
+    for size in (1, 2):
         cases = {
             name: case for name, case in wanted.items() if size in getattr(case, "all_sizes" if only else "sizes", (1,))
         }

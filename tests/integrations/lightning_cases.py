@@ -11,8 +11,7 @@ from integrations.lightning_rig import Module, Wrecker, build, fit, loader, samp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from resilient import InputError, TrainingStopped
-from resilient.integrations import protect
+from resilient import InputError, TrainingStopped, protect
 
 QUICK = {"recovery": {"snapshot_steps": 3, "trust_steps": 2, "lr_cut": 1}}
 
@@ -236,7 +235,7 @@ def case_a_skipped_update_counts_as_a_step(folder):
     assert all(map(math.isfinite, ours.model.kept))
 
 
-@on(2, also=1)
+@on(1, also=2)
 def case_a_rollback_takes_the_whole_trainer_back(folder):
     arguments = {"max_epochs": 3, "accumulate_grad_batches": 2, "enable_progress_bar": True}
     stock = fit(folder, Module(), loader(8), **arguments)
@@ -303,7 +302,7 @@ def case_a_rollback_with_a_stream_of_samples_and_at_the_last_step(folder):
     assert ours.trainer.global_step == ours.trainer.lr_scheduler_configs[0].scheduler.last_epoch == 13
 
 
-@on(1, also=2)
+@on(2, also=1)
 def case_a_stop_leaves_a_good_checkpoint_and_the_reason(folder):
     saver, module = ModelCheckpoint(folder, monitor="val", save_last=True), Module()
     guard = {"recovery": {"snapshot_steps": 3, "trust_steps": 2, "max_rollbacks": 1}}

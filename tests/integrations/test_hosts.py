@@ -1,4 +1,4 @@
-"""`protect` in the real hosts, on one rank and on two.
+"""`protect` in the real hosts, on one rank and on two. One process imports both, which takes seconds.
 
 HOST_CASES=word,word runs the cases named so, on every number of ranks that they allow; HOST_CASES=case runs all.
 """
@@ -10,13 +10,19 @@ import pytest
 from integrations.cases import run_cases
 from ranks import on_ranks
 
+NEEDS = {"transformers_cases": "trl", "lightning_cases": "lightning"}
+
+
+def run_modules(modules, only):
+    return {f"{module}.{name}": outcome for module in modules for name, outcome in run_cases(module, only).items()}
+
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("module, needs", [("transformers_cases", "trl"), ("lightning_cases", "lightning")])
-def test_every_case_passes(module, needs):
-    if not importlib.util.find_spec(needs):
-        pytest.skip(f"{needs} is not installed")
-    (results,) = on_ranks(1, run_cases, module, os.environ.get("HOST_CASES", ""), timeout=850)
-    assert results
+def test_every_case_passes():
+    modules = [module for module, package in NEEDS.items() if importlib.util.find_spec(package)]
+    (results,) = on_ranks(1, run_modules, modules, os.environ.get("HOST_CASES", ""), timeout=850)
     if failures := [f"{name}:\n{outcome}" for name, outcome in results.items() if outcome]:
         pytest.fail("\n".join(failures), pytrace=False)
+    if missing := [package for module, package in NEEDS.items() if module not in modules]:
+        pytest.skip(f"not installed, so not run: {', '.join(missing)}")
+    assert results

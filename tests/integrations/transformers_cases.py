@@ -25,8 +25,7 @@ from integrations.transformers_rig import (
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback
 
-from resilient import InputError, TrainingStopped
-from resilient.integrations import protect
+from resilient import InputError, TrainingStopped, protect
 
 QUICK = {"recovery": {"snapshot_steps": 2, "trust_steps": 1}}
 LINEAR = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0}  # a wrong weighting shows in the weights

@@ -12,7 +12,7 @@ import trl
 from integrations.cases import rank
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from resilient.integrations import protect
+from resilient import protect
 from resilient.storage import read_rows
 
 VOCABULARY, POISON, LENGTH = 32, 31, 8
