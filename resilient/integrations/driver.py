@@ -291,6 +291,9 @@ class Driver:
             failure = Failure("code", "the gradient was finite after backward, and is not after the trainer's hooks")
             self._engine.announce("skip", failure, "The update was skipped.")
 
+    def set_max_norm(self, max_norm: float) -> None:
+        vars(self._state.objective.clip).update(max_norm=max_norm)
+
     def count_if_split(self, count: Callable[[Any], int]) -> int | None:
         """A sum over what all ranks have just trained on, if one ran its part in pieces. The step's own collectives
         were then imitated, so it cannot have counted right. Collective."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
@@ -108,6 +110,9 @@ class Run:
         saved = load_guard_state(Path(checkpoint)) if checkpoint else None
         folder = None if options.folder is None else Path(options.folder)
         record = Record(output, folder, trainer.is_world_process_zero(), resumed=bool(checkpoint))
+        self._guard_clips = options.clip is None and _clips_as_the_guard_does(trainer)
+        if self._guard_clips:
+            options = replace(options, clip={"name": "norm", "max_norm": trainer.args.max_grad_norm})
         self.driver = Driver(
             self, trainer.accelerator, model, trainer.optimizer, None, options, record, trainer.state.global_step, saved
         )
@@ -148,6 +153,8 @@ class Run:
         if opens := not driver.window_is_open:
             self._grad_norm, self._loss_before = None, None if last else trainer._tr_loss.clone()
             self._tokens_before = getattr(trainer, "_total_train_tokens", None)
+            if self._guard_clips:  # a callback may have changed it
+                driver.set_max_norm(trainer.args.max_grad_norm or math.inf)
         call = self._step.next_call(num_items_in_batch, opens, last)
         report = driver.step(partial(self._step.loss, call), inputs, last, one_sample=_is_one_row(inputs))
         if last and (driver.redone or not report.applied):
@@ -184,7 +191,7 @@ class Run:
 
     def update(self) -> None:
         trainer, args = self.trainer, self.trainer.args
-        if self.options.clip is None and (args.max_grad_norm or 0) > 0:
+        if self.options.clip is None and not self._guard_clips and (args.max_grad_norm or 0) > 0:
             self._grad_norm = self._clip(self.model)
         trainer.control = self._before_step(args, trainer.state, trainer.control)
         unchanged = transformers.TrainerCallback.on_pre_optimizer_step
@@ -192,6 +199,14 @@ class Run:
             self.driver.skip_if_spoilt()
         self._optimizer_step()
         trainer.control = self._after_step(args, trainer.state, trainer.control)
+
+
+def _clips_as_the_guard_does(trainer: Any) -> bool:
+    """The guard has measured the gradient already, so its clipping spares a second pass. It rounds in the same way."""
+    held = {id(parameter) for group in trainer.optimizer.param_groups for parameter in group["params"]}
+    all_held = all(id(parameter) in held for parameter in trainer.model.parameters() if parameter.requires_grad)
+    is_stock = getattr(trainer._clip_grad_norm, "__func__", None) is Trainer._clip_grad_norm
+    return all_held and is_stock and (trainer.args.max_grad_norm or 0) > 0
 
 
 def _is_one_row(batch: Any) -> bool:

@@ -150,8 +150,21 @@ def case_healthy_subclasses(folder):
     assert_as_stock(folder, language_model, rows, kind=OwnStep, gradient_accumulation_steps=2)
 
 
+def case_healthy_with_clipping_of_its_own(folder):
+    class ByValue(Trainer):
+        def _clip_grad_norm(self, model):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            return super()._clip_grad_norm(model)
+
+    stock, _ = assert_as_stock(folder, language_model, sentences(8), kind=ByValue)
+    unclipped = train(folder, language_model(), sentences(8), max_grad_norm=0.0)
+    ours = train(folder, language_model(), sentences(8), {"clip": "none"}, kind=ByValue)
+    assert same_weights(ours.model, unclipped.model) and not same_weights(ours.model, stock.model)
+
+
 def case_healthy_bf16(folder):
     assert_as_stock(folder, lambda: with_lora(language_model()), sentences(8), bf16=True)
+    assert_as_stock(folder, lambda: language_model().bfloat16(), sentences(8), max_grad_norm=0.3)
 
 
 def case_healthy_fp16(folder):
