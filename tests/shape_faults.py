@@ -114,9 +114,10 @@ SCENARIOS = {
     "weights turn NaN": wrecked(math.nan),
     "weights blow up": wrecked(1e3),
 }
+SOME = ("healthy", "bad sample", "NaN gradient", "no memory in forward", "too large for backward", "weights turn NaN")
 
 
-def failures(kind, names=tuple(SCENARIOS)):
+def failures(kind, names):
     """By scenario, the traceback of each that fails."""
     clean, found = run(kind), {}
     for name in names:

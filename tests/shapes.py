@@ -295,9 +295,6 @@ def mesh_of(device_type, replicas, made={}):  # noqa: B006 (one mesh serves all 
     return made[shape]
 
 
-SHAPES = [SeveralOptimizers, Gan, Contrastive, WithSharedNorm, WithCodebook, WithMetrics, Sharded, ShardedContrastive]
-
-
 def out_of_memory(*_):
     raise torch.OutOfMemoryError("CUDA out of memory")
 

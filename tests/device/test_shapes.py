@@ -6,17 +6,15 @@ import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from ranks import on_ranks
 from rig import Net, draw, mse, spoilt
-from shape_faults import failures
+from shape_faults import SOME, failures
 from simulated import DEVICE, native
 from torch import nn
 
 from resilient import Guard
 
-FAULTS = ["healthy", "bad sample", "NaN gradient", "no memory in forward", "too large for backward", "weights turn NaN"]
-
 
 def scenarios(name):
-    return failures(getattr(shapes, name), FAULTS)
+    return failures(getattr(shapes, name), SOME)
 
 
 @pytest.mark.parametrize("name", ["SeveralOptimizers", "Gan", "Contrastive", "WithSyncBatchNorm", "Sharded"])

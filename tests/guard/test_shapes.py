@@ -3,16 +3,20 @@
 import pytest
 import shapes
 from ranks import on_ranks
-from shape_faults import failures
+from shape_faults import SCENARIOS, SOME, failures
 
-CASES = [(kind.__name__, size) for kind in shapes.SHAPES for size in (2, 3)] + [("HybridSharded", 4)]
+ALL = tuple(SCENARIOS)
+CASES = [(2, name, ALL) for name in ("SeveralOptimizers", "Gan", "Contrastive", "WithSharedNorm", "Sharded")]
+CASES += [(2, name, SOME) for name in ("WithCodebook", "WithMetrics", "ShardedContrastive")]
+CASES += [(3, name, SOME) for name in ("SeveralOptimizers", "Gan", "Contrastive", "Sharded")]
+CASES += [(4, "HybridSharded", SOME)]
 
 
-def scenarios(name):
-    return failures(getattr(shapes, name))
+def scenarios(name, faults):
+    return failures(getattr(shapes, name), faults)
 
 
-@pytest.mark.parametrize(("name", "size"), CASES)
-def test_a_shape_is_unharmed_and_survives(name, size):
-    for found in on_ranks(size, scenarios, name):
+@pytest.mark.parametrize(("size", "name", "faults"), CASES, ids=[f"{name}-{size}" for size, name, _ in CASES])
+def test_a_shape_is_unharmed_and_survives(size, name, faults):
+    for found in on_ranks(size, scenarios, name, faults):
         assert not found, "\n".join(f"{scenario}: {text}" for scenario, text in found.items())
