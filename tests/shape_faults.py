@@ -69,12 +69,12 @@ def too_large(**how):
             hook = on_the_last_rank(times=-1, most=4, **how)(shape, None) if step == BEFORE else None
             shape.step()
             hook and hook.remove()
-        if kind.splits is False:  # this made-up lack of memory does not yield to offloading either
+        if not kind.splits:  # this made-up lack of memory does not yield to offloading either
             assert told(shape) == [("skip", "memory", [last_rank()])] and "not split" in shape.events[0].message
         else:
             assert told(shape)[-1:] == told(shape)[:1] == [("retry", "memory", [last_rank()])]  # one for each loss
             assert "in 2 parts" in shape.events[0].message
-            assert not kind.splits or close(shape.weights(), clean.weights())
+            assert close(shape.weights(), clean.weights())
 
     return scenario
 
@@ -86,7 +86,7 @@ def wrecked(factor):
             shape.step()
         teacher = {key: value for key, value in shape.weights().items() if key.startswith("teacher")}
         shape.step()
-        trusted = shape.weights() | teacher  # which follows after a step, and so after its snapshot
+        trusted = shape.weights()
         for _ in range(4):
             shape.step()
         with torch.no_grad():
@@ -95,7 +95,7 @@ def wrecked(factor):
         while not shape.events and shape.drawn < 40:
             report = shape.step()
         assert [event.action for event in shape.events] == ["rollback"] and report.step == 5, report
-        assert same(shape.weights(), trusted)
+        assert same(shape.weights(), trusted if report.applied else trusted | teacher)  # it follows an applied step
         assert shape.step().applied and shape.guard.verify()
 
     return scenario

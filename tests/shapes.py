@@ -244,7 +244,7 @@ class WithSyncBatchNorm(WithSharedNorm):
 
 
 class WithCodebook(Shape):
-    splits = None  # the gradient is that of the whole, but the codes follow only the last part
+    splits = False
 
     def make_net(self):
         net = Net()

@@ -42,6 +42,7 @@ class MemoryPlan:
     denominators: tuple[int, ...] = ()  # the loss's own, any of which weighs the parts; with none, their samples do
     lengths: frozenset[int] = frozenset()  # how many denominators the parts had; other numbers are another loss
     general: bool = True  # it may be used for other batches, since no count of the loss is left unexplained
+    same_buffers: bool = False  # forward moves them regardless of the data, as spectral norm does, so only once
     offload: bool = False  # the activations wait for backward in host memory
     layout: Layout | None = None
 

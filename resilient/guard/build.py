@@ -27,6 +27,7 @@ from resilient.guard.state.registry import TrainState
 from resilient.guard.state.weights import Weights
 from resilient.guard.strategies.ddp import DataParallel
 from resilient.guard.strategies.single import Single
+from resilient.guard.strategies.wrappers import take_over
 from resilient.guard.strategy import Strategy
 from resilient.options import parse
 
@@ -51,6 +52,9 @@ def build_engine(
         folder.mkdir(parents=True, exist_ok=True)
     modules = [unwrap_model(own)[0] for own in given]
     wrappers = [ddp for own in given if (ddp := unwrap_model(own)[1])]
+    for own in state.values() if isinstance(state, Mapping) else ():
+        if isinstance(own, nn.Module) and (ddp := unwrap_model(own)[1]):
+            take_over(ddp)  # or it would broadcast its buffers in each forward
     sharded = bool(fsdp_states(modules))
     group = wrappers[0].process_group if wrappers else None
     ranks = Ranks(accelerator.device, alone=not (wrappers or sharded), group=group)

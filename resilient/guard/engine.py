@@ -140,6 +140,7 @@ class Engine:
         state, batch, name = self.state, micro_batch.batch, name_of(micro_batch.loss)
         if not self._window:
             state.weights.buffers.save()
+            state.weights.buffers.parameters.before_window()
             precision = state.precision.name
             scale = state.loss_scale.value if state.precision.is_scaled(precision) else 1.0
             self.strategy.begin(precision, scale, accumulation, self._uneven)
@@ -194,6 +195,7 @@ class Engine:
         skipped = used if resolution.failure and resolution.failure.cause in ("memory", "code", "unknown") else 0
         bad = max(0, offered - used - self._lost)
         self._lost += bad
+        bad, skipped = bad - resolution.evened_out, skipped + resolution.evened_out
         if first or bad or skipped:
             lost.count(offered * first, bad, skipped)
         if not bad:
@@ -216,7 +218,8 @@ class Engine:
         state.counters = policy.before_update(state.counters, objective.learning_rate)
         rate, total_rate = objective.learning_rate * state.counters.lr_scale, objective.total_rate
         self.history.snapshots.before_state_changes()
-        update = apply_update(state, vote, traced=state.step < interventions.trace_updates_until)
+        traced = state.step < interventions.trace_updates_until
+        update = self.strategy.update(lambda: apply_update(state, vote, traced))
         self.history.failed_update = update.failure
         interventions.update_origin = interventions.update_origin or update.origin
         # The vote is over. A failure on some ranks is left for the next one, and they then copy the others' update.

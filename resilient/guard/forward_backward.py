@@ -60,8 +60,8 @@ class ForwardBackward:
         parts = self._runner.parts(micro_batch, None, self.precision) if share else []
         self._share += share
         for number, (positions, weight) in enumerate(parts, 1):
-            # What forward does to the buffers, such as spectral norm's iteration, is to happen once for the batch.
-            with self._weights.buffers.preserved() if number < len(parts) else nullcontext():
+            undone = micro_batch.plan.same_buffers and number < len(parts)
+            with self._weights.buffers.preserved() if undone else nullcontext():
                 loss = self._runner.forward(micro_batch, positions, self.precision)
                 self._samples = max(self._samples, micro_batch.size if positions is None else len(positions))
                 self._note(loss, share * weight)

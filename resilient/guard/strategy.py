@@ -12,6 +12,7 @@ import torch
 from resilient.guard.batches import MicroBatch
 from resilient.guard.ranks import Ranks
 from resilient.guard.trials import Outcome, RunTrial
+from resilient.guard.update import Update
 from resilient.guard.vote import Flags, Vote
 from resilient.packing import Packed
 
@@ -61,6 +62,9 @@ class Strategy(Protocol):
 
     def commit(self, vote: Vote) -> None:
         """Keep what the window's forwards did to the buffers, and give the gradients their final size."""
+
+    def update(self, apply: Callable[[], Update]) -> Update:
+        """Have the optimizers step. On sharded weights, some call collectives."""
 
     def trials(self, together: bool = False) -> AbstractContextManager[RunTrial]:
         """Within it, each rank may run as many trials as it needs, or none.

@@ -101,6 +101,7 @@ class TrialRunner:
         outcome.computed = seen.from_the_data() if loss.count is None else set()
         trained, gradients = self._weights.in_turn, self._gradients
         outcome.parameters_read = {name for name, p in trained.items() if read.has_read(gradients.in_forward(p))}
+        outcome.buffers = self._weights.buffers.checksums()
         outcome.spread = _spread(output[0]) if output else 0.0
         if trial.loss_scale is not None:
             outcome.gradient = gradients.entries()

@@ -43,6 +43,7 @@ class Outcome:
     computed: set[int] = field(default_factory=set)  # the places of the denominators that come from the data
     spread: float = 0.0  # of the last trained module's output, from sample to sample
     parameters_read: set[str] = field(default_factory=set)
+    buffers: dict[str, int] = field(default_factory=dict)  # their checksums after forward
     counted: bool = False  # the loss is a pair (total, count), and the count is its only denominator
 
     def symptom(self, limits: Limits) -> Symptom | None:

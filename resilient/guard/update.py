@@ -24,7 +24,7 @@ class Update(NamedTuple):
 
 
 def apply_update(state: TrainState, vote: Vote, traced: bool) -> Update:
-    """Clip, step and average. No collective is called."""
+    """Clip, step and average."""
     weights, objective = state.weights, state.objective
     if not math.isfinite(vote.grad_norm):
         return Update(failure="the gradient was spoilt between the ranks")

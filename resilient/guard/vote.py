@@ -12,6 +12,7 @@ from resilient.guard.spikes import Limits
 
 MAX_TERMS = 32  # the loss function's other scalars that fit into the vote
 COUNT_OF = "count of "  # before the name of a term that is a pair (total, count)
+BROKE_OFF, SENT_ZEROS = 1, 2  # with the others; or alone, so that their results mean nothing
 ON_DEVICE = 5  # a ballot's first fields are measured on the device; the host knows the rest
 
 
@@ -35,7 +36,7 @@ class Ballot(NamedTuple):
     used: float
     unweighed: float  # a micro-batch lacks samples, and nobody knows yet how its loss weighs them
     collectives: float = 0.0  # the loss's own, as a `Coupling`
-    out_of_step: float = 0.0  # it broke off, since its collectives would not have matched the others'
+    out_of_step: float = 0.0  # its collectives would not have matched the others', so it stopped in one of those ways
 
     def fails(self, limits: Limits) -> bool:
         if self.out_of_step:

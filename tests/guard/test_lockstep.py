@@ -1,5 +1,6 @@
 """Collectives in the loss, beyond the faults that every shape meets."""
 
+import copy
 import math
 
 import pytest
@@ -9,8 +10,8 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from ranks import on_ranks
-from rig import mse, same, spoilt, without
-from shapes import Contrastive, Shape, WithMetrics, close, out_of_memory, strike
+from rig import Net, mse, same, spoilt, without
+from shapes import Contrastive, Gan, Shape, WithMetrics, close, out_of_memory, strike
 
 
 class Ragged(Shape):
@@ -68,15 +69,19 @@ def test_a_rank_that_raises_completes_any_sequence_of_collectives():
         assert result == (True, [("retry", [1])] * 4, [("drop_samples", [0], [2])])
 
 
-def quarantined_sample_comes_again():
-    guarded, plain = Contrastive(), Contrastive(guarded=False)
+def quarantined_sample_comes_again(kind=Contrastive):
+    guarded, plain = kind(), kind(guarded=False)
     for step in range(5):
         batch, first = guarded.batch(), 100 * guarded.rank
         bad = step in (1, 3)
         indices = list(range(first, first + 8)) if bad else list(range(first + 10, first + 18))
         guarded.step(spoilt(batch, [5]) if bad and guarded.rank == 1 else batch, indices)
         plain.plain_step(without(batch, [5 if guarded.rank == 1 else 7]) if bad else batch)
-    return close(guarded.weights(), plain.weights()), [(event.samples, event.message) for event in guarded.events]
+    told, lost = (
+        [(event.samples, event.message) for event in guarded.events],
+        guarded.guard.state_dict()["lost_samples"],
+    )
+    return close(guarded.weights(), plain.weights()), told, (lost["lost"], round(lost["recent_bad"]))
 
 
 def whole_batch_is_bad():
@@ -111,8 +116,92 @@ def innocent_rank_raises_on_the_nan():
     return [(event.action, event.ranks, event.samples) for event in shape.events]
 
 
+class Ring(Contrastive):
+    """As in SigLIP, the negatives are passed from rank to rank."""
+
+    def loss(self, model, batch):
+        own = model(batch["x"]) * batch["x"]
+        sent, theirs = (own + batch["y"]).detach(), torch.empty_like(own)
+        for work in (dist.isend(sent, 1 - self.rank), dist.irecv(theirs, 1 - self.rank)):
+            work.wait()
+        return F.softplus(own @ theirs.T).mean()
+
+
+def quarantined_sample_in_a_ring():
+    return quarantined_sample_comes_again(Ring)
+
+
+def fault_at_the_first_collective():
+    """The loss gathers only from its fourth step on, and one rank raises before or after that first call."""
+
+    def loss(model, batch):
+        for _ in range(2 * (shape.drawn > 3)):
+            dist.all_reduce(torch.ones(3))
+            value = mse(model, batch)
+        return value if shape.drawn > 3 else mse(model, batch)
+
+    def raises_first(model, batch):
+        return mse(model, batch) + loss(model, batch)
+
+    told = []
+    for own in (loss, raises_first):
+        shape = Shape()
+        shape.loss = own
+        for step in range(5):
+            if step == 3 and shape.rank == 1:
+                strike(shape.victim, forward=out_of_memory)
+            shape.step()
+        told.append([(event.action, event.cause, event.ranks) for event in shape.events])
+    return told
+
+
+class Momentum(Shape):
+    """As in MoCo, forward moves a frozen copy of the model. A teacher with statistics is wrapped in DDP, as in DINO."""
+
+    def build(self):
+        super().build()
+        self.net.keys = copy.deepcopy(self.net.head).requires_grad_(False)
+        self.teacher = self.accelerator.prepare(Net(norm=True)).requires_grad_(False)
+        self.state = {"teacher": self.teacher}
+
+    def loss(self, model, batch):
+        for key, query in zip(self.net.keys.parameters(), self.net.head.parameters()):
+            key.data = 0.9 * key.data + 0.1 * query.data
+        return mse(model, batch) + (self.teacher(batch["x"]) * self.net.keys.weight).mean()
+
+
+def forward_moves_frozen_weights():
+    clean, struck = Momentum(), Momentum()
+    for step in range(6):
+        if step == 4 and struck.rank == 1:
+            strike(struck.victim, backward=out_of_memory)
+        clean.step(), struck.step()
+    return struck.guard.verify(), same(clean.weights(), struck.weights()), [event.action for event in struck.events]
+
+
+def plain_steps_after_guarded_ones():
+    guarded, plain = Shape(), Shape(guarded=False)
+    for step in range(4):
+        guarded.step() if step < 2 else guarded.plain_step(guarded.batch())
+        plain.plain_step(plain.batch())
+    return same(guarded.weights(), plain.weights())
+
+
+def one_long_step_of_the_generator():
+    shape = Gan()
+    generator = shape.optimizer["generator"].param_groups[0]
+    for step in range(20):
+        generator["lr"] = 0.2 if step == 12 else 2e-3
+        shape.step()
+    return [(event.action, event.cause) for event in shape.events]
+
+
 def cases():
-    found = (quarantined_sample_comes_again, whole_batch_is_bad, split_for_good, innocent_rank_raises_on_the_nan)
+    found = (
+        quarantined_sample_comes_again, whole_batch_is_bad, split_for_good, innocent_rank_raises_on_the_nan,
+        quarantined_sample_in_a_ring, fault_at_the_first_collective, forward_moves_frozen_weights,
+        plain_steps_after_guarded_ones, one_long_step_of_the_generator,
+    )  # fmt: skip
     return {case.__name__: case() for case in found}
 
 
@@ -121,8 +210,10 @@ def results():
     return on_ranks(2, cases)[0]
 
 
-def test_the_other_ranks_leave_out_as_many_samples_also_for_a_quarantined_one(results):
-    exact, [(samples, message)] = results["quarantined_sample_comes_again"]
+@pytest.mark.parametrize("case", ["quarantined_sample_comes_again", "quarantined_sample_in_a_ring"])
+def test_the_other_ranks_leave_out_as_many_samples_also_for_a_quarantined_one(results, case):
+    exact, [(samples, message)], lost_and_bad = results[case]
+    assert lost_and_bad == (4, 2)
     assert exact and samples == [105] and "each of the others left out as many" in message
 
 
@@ -137,3 +228,19 @@ def test_one_rank_may_split_for_good_if_the_loss_only_gathers_metrics(results):
 
 def test_a_rank_that_raises_on_anothers_nan_is_not_blamed(results):
     assert results["innocent_rank_raises_on_the_nan"] == [("drop_samples", [1], [4])]
+
+
+def test_a_fault_in_the_step_of_the_first_collective_is_survived(results):
+    assert results["fault_at_the_first_collective"] == [[("retry", "memory", [1])]] * 2
+
+
+def test_what_forward_did_to_frozen_weights_is_undone(results):
+    assert results["forward_moves_frozen_weights"] == (True, True, ["retry"])
+
+
+def test_a_backward_outside_the_guard_is_still_averaged(results):
+    assert results["plain_steps_after_guarded_ones"]
+
+
+def test_a_gan_is_rolled_back_after_a_step_at_a_hundred_times_its_rate(results):
+    assert results["one_long_step_of_the_generator"] == [("rollback", "diverged")]

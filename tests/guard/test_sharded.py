@@ -129,6 +129,22 @@ def one_shard_goes_bad(kind=Sharded):
     return sound, told(shape), bool(moments.isfinite().all())
 
 
+class WithMuon(Sharded):
+    def build(self):
+        super().build()
+        others = [p for p in self.net.parameters() if p is not self.victim.weight]
+        self.optimizer = [torch.optim.AdamW(others), torch.optim.Muon([self.victim.weight])]
+
+
+def no_memory_before_muon_gathers():
+    shape = WithMuon()
+    for step in range(5):
+        hook = step == 2 and shape.rank == 1 and shape.optimizer[1].register_step_pre_hook(out_of_memory)
+        report = shape.step()
+        hook and hook.remove()
+    return told(shape), report.applied
+
+
 def no_false_warning():
     """The last layer has one row, so some ranks hold none of it."""
     shape = Sharded()
@@ -140,6 +156,7 @@ def no_false_warning():
 CASES = [
     clipping_policies, uneven_windows, split_for_good, half_precision_policy, guilty_line_in_backward,
     state_goes_through_the_first_rank, parts_outside_the_model, one_shard_goes_bad, no_false_warning,
+    no_memory_before_muon_gathers,
 ]  # fmt: skip
 
 
@@ -196,3 +213,7 @@ def hybrid_shard_goes_bad():
 
 def test_an_empty_shard_brings_no_warning(ranks):
     assert [own["no_false_warning"] for own in ranks] == [{}, {}]
+
+
+def test_a_rank_whose_update_fails_completes_the_optimizers_collectives(ranks):
+    assert ranks[0]["no_memory_before_muon_gathers"] == ([("rollback", [1])], True)

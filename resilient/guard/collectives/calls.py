@@ -96,6 +96,8 @@ def imitate(call: Call, received: dict[Form, torch.Tensor], alone: bool = False)
         for output in outputs:
             earlier = received.get(form_of(output))
             output.zero_() if earlier is None or alone else output.copy_(earlier.nan_to_num(0, 0, 0))
+    elif call.method == "send":  # in a ring, the like of it comes back
+        received.update({form_of(own): own * (1 + APART) if own.is_floating_point() else own.clone() for own in inputs})
     elif call.method in GATHERS:
         slots = outputs if len(outputs) != len(inputs) else [s for t in outputs for s in t.view(size, -1)]
         for number, slot in enumerate(slots):

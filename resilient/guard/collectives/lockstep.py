@@ -7,6 +7,7 @@ work, as in a trial or a window that is run again, they take turns: before each 
 from __future__ import annotations
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from resilient.guard.collectives.listening import Listening
 from resilient.guard.exceptions import describe
 from resilient.guard.forward_backward import ForwardBackward
 from resilient.guard.ranks import Ranks, raise_if_peer_lost
+from resilient.guard.update import Update
+from resilient.guard.vote import BROKE_OFF, SENT_ZEROS
 
 DONE, FAILED = "done", "failed"
 
@@ -33,6 +36,7 @@ class Coupling(IntEnum):
     NONE = 0
     SOME = 1
     AMONG_GRADIENTS = 2  # also when some gradients are ready to be reduced
+    RAGGED = 3  # also some whose sizes differ from rank to rank, which no other rank can follow
 
 
 class OutOfStep(RuntimeError):
@@ -76,16 +80,23 @@ class Lockstep:
 
     def begin(self, coupling: Coupling | None, uneven: bool) -> None:
         """`coupling` is None until a window has shown it. `uneven` says that the ranks' work may differ."""
-        self._coupled = coupling != Coupling.NONE
+        self._coupled, self._can_follow = coupling != Coupling.NONE, coupling not in (None, Coupling.RAGGED)
         needed = self._coupled or self._shards is not None
         self.takes_turns = needed and uneven
-        self.heard, self.out_of_step = Coupling.NONE, False
+        self.heard, self.out_of_step = Coupling.NONE, 0
         self._count = 0
         self._sent: list[tuple[int, torch.Tensor]] = []  # the sum of each call's inputs
         self._raised_at = math.inf
         self._windows += 1
-        self._calls = CallList(self._ranks, f"{self._key}/{self._windows}") if needed and not uneven else None
+        self._calls: CallList | None = None
+        self._as_usual = True  # this rank's micro-batches so far are whole, and in one part
+        if needed and not uneven:
+            self._list_calls()
+
+    def _list_calls(self) -> CallList:
+        self._calls = CallList(self._ranks, f"{self._key}/{self._windows}")
         self._publisher.look_after(self._calls)
+        return self._calls
 
     def end(self) -> None:
         """All ranks have voted."""
@@ -97,10 +108,13 @@ class Lockstep:
         if self.takes_turns:
             work = self._ranks.gather((round(micro_batch.filled, 9), micro_batch.plan.splits))
             self._split, self._even = any(splits > 1 for _, splits in work), len(set(work)) == 1
-        elif self._calls and was_sound and (micro_batch.filled < 1 if self._coupled else not micro_batch.filled):
-            local.failed(self._break_off())  # its calls might have other sizes than those of the others
+        elif self._calls and self._might_not_match(micro_batch) and was_sound:
+            local.failed(self._break_off(SENT_ZEROS))
+        self._as_usual &= micro_batch.filled == 1 and micro_batch.plan.splits == 1
         with self._in_a_window:
             local.run(micro_batch, before_last)
+        if not self._coupled and was_sound and (local.error or not micro_batch.filled):
+            self._ranks.wait(self._ranks.store.set, f"{self._key}/{self._windows}/absent", "1")
         if local.error and was_sound:
             raise_if_peer_lost(local.error)
             self._raised_at = self._count
@@ -113,12 +127,50 @@ class Lockstep:
         elif self._calls:
             self._calls.add(END)
 
+    def _might_not_match(self, micro_batch: MicroBatch) -> bool:
+        """A batch that lacks samples may give collectives of other sizes. If no rank can follow, all break off."""
+        if not self._coupled:
+            return not micro_batch.filled
+        return micro_batch.filled < 1 if self._can_follow else any(self._ranks.gather(micro_batch.filled < 1))
+
+    def _all_come(self) -> bool:
+        """To the first collective of a loss that has had none. A rank that has failed did not expect it."""
+        store, key = self._ranks.store, f"{self._key}/{self._windows}"
+        if not self._as_usual:
+            store.set(f"{key}/absent", "1")
+        count = store.add(f"{key}/came", 1)
+        while not store.check([f"{key}/absent"]):
+            if count == self._ranks.size:
+                return bool(self._calls or self._list_calls())
+            time.sleep(0.005)
+            count = store.add(f"{key}/came", 0)
+        return False
+
+    def run_update(self, apply: Callable[[], Update]) -> tuple[Update, bool]:
+        """Also whether it has called a collective. Call `end` once the ranks have met."""
+        self._windows += 1
+        calls = self._list_calls()
+
+        def hear(call: Call) -> Any:
+            calls.add(call.outline())
+            return call.run()
+
+        with Listening(self._ranks, hear):
+            update = apply()
+        called = bool(calls.calls)
+        calls.follow(f"a failure: {update.failure}.") if update.failure else calls.add(END)
+        return update, called
+
     def _hear(self, call: Call) -> Any:
         if self._shards and self._shards.request:
             if self._shards.is_first_call(call) and self.takes_turns and not self._take_turn(self._shards.request):
                 raise self._break_off()
         else:
+            unexpected = not (self._coupled or self.heard or self.takes_turns)
             self._note(call)
+            of_all_ranks = call.group.size() == self._ranks.size and call.method not in POINT_TO_POINT
+            if unexpected and of_all_ranks and not self._ranks.wait(self._all_come):
+                raise self._break_off()
             in_step = self._even if call.method in POINT_TO_POINT else None
             if self.takes_turns and not (self._take_turn(call.outline()) if in_step is None else in_step):
                 if self._split:  # which is done only where the loss does not depend on what comes back
@@ -134,13 +186,15 @@ class Lockstep:
         if not self.heard:
             self._received = {}
         self.heard = max(self.heard, Coupling.AMONG_GRADIENTS if self._gradients_ready() else Coupling.SOME)
+        if call.outline().arguments is None:
+            self.heard = Coupling.RAGGED
         inputs = call.inputs()
         self._sent += [(self._count, t.detach().sum(dtype=torch.float32)) for t in inputs if t.is_floating_point()]
         if not inputs:
             self._received.update({form_of(tensor): tensor.detach() for tensor in call.outputs()})
 
-    def _break_off(self) -> OutOfStep:
-        self.out_of_step = True
+    def _break_off(self, how: int = BROKE_OFF) -> OutOfStep:
+        self.out_of_step = how
         return OutOfStep("a batch that lacks samples")
 
     def onset(self) -> float:

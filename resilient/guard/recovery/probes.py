@@ -68,7 +68,7 @@ class Probes:
         names = self._strategy.ranks.gather(self._history.edits.jumped())
         if (name := next(filter(None, names), None)) is None:
             return None
-        text = f"{name} has become many times larger in one step"
+        text = f"{name} has changed far more in one step than it does in training"
         return Failure("diverged", text, module=name.rpartition(".")[0] or None)
 
     def wrecked_frozen(self, usual_loss: float, loss: float) -> Failure | None:

@@ -14,7 +14,7 @@ from resilient.guard.trials import Outcome
 PROBE_SAMPLES = 4
 COUPLED = "its parts do not give the gradient of the whole, as with BatchNorm, in-batch negatives or two kinds of mean"
 UNCHECKED = "no two samples fit together, so there was no way to check how its parts are to be weighted"
-GATHERED = "its loss depends on what the other ranks send, so its parts do not give the gradient of the whole"
+GATHERED = "its loss or its buffers depend on what the other ranks send, so its parts do not give the same update"
 Evidence = tuple[Outcome, list[Outcome]]  # a group of samples, and its parts
 
 
@@ -32,10 +32,12 @@ def find_splits(batch: MicroBatch, run: Callable[[MicroBatch], Outcome]) -> int 
 
 
 def depends_on_other_ranks(batch: MicroBatch, splits: int, comparison: Comparison) -> bool:
-    """Negatives and statistics do. Metrics that are gathered for a log do not."""
-    rows = replace(batch, plan=MemoryPlan(splits)).parts()[0] or batch.kept
-    with_others, alone = comparison.run(batch, rows), comparison.run(batch, rows, alone=True)
-    return with_others.sound and not comparison.agree(with_others, [alone], [1.0], 1e-5)
+    """Negatives and statistics do, and so may buffers that follow the data. Metrics gathered for a log do not."""
+    parts = [rows or batch.kept for rows in replace(batch, plan=MemoryPlan(splits)).parts()]
+    first, alone = comparison.run(batch, parts[0]), comparison.run(batch, parts[0], alone=True)
+    if first.buffers != comparison.run(batch, parts[-1], backward=False).buffers:
+        return True
+    return first.sound and not comparison.agree(first, [alone], [1.0], 1e-5)
 
 
 def find_weighting(batch: MicroBatch, splits: int, comparison: Comparison, batch_norm: bool) -> MemoryPlan | str:
@@ -47,6 +49,7 @@ def find_weighting(batch: MicroBatch, splits: int, comparison: Comparison, batch
     plan = replace(WHOLE, splits=splits, layout=batch.layout)
     parts = [list(part or ()) for part in replace(batch, plan=plan).parts()]
     real = [comparison.run(batch, part, backward=False) for part in parts]
+    plan = replace(plan, same_buffers=all(outcome.buffers == real[0].buffers for outcome in real))
     whole = comparison.run(batch, batch.kept, backward=False)
     groups = [_across(batch, len(parts[0]), comparison), *(_in_two(batch, part, comparison) for part in parts)]
     gradients = [found for found in groups if found]

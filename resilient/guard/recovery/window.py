@@ -18,7 +18,7 @@ from resilient.guard.recovery.probes import Probes
 from resilient.guard.spikes import Limits
 from resilient.guard.state.registry import TrainState
 from resilient.guard.strategy import Damage, Strategy
-from resilient.guard.vote import Flags, Vote
+from resilient.guard.vote import SENT_ZEROS, Flags, Vote
 
 ROUNDS = 6
 UNMATCHED = "the collectives in the loss do not match between the ranks, whose batches could not be made the same size"
@@ -34,6 +34,7 @@ class Resolution:
     samples: tuple[int, int] = (0, 0)  # offered, and used by the last vote
     memory: tuple[Failure, MemoryPlan] | None = None  # it passed in less memory; the most that any rank needed
     overflow: Failure | None = None  # it passed in the vote's precision
+    evened_out: int = 0  # sound samples that were left out, so that all ranks have as many
     doubtful: bool = False  # the loss is absurd, yet that is no fault of the model or of a few samples
     wild: bool = False  # a micro-batch was left out for its finite loss
 
@@ -50,14 +51,16 @@ class WindowRecovery:
         self._announce = announce
         self._limits = limits
         self._remedied: list[tuple[Finding, Failure]] = []
-        self._blown_up = self._evened = False
+        self._blown_up = False
         self._error: Exception | None = None
         self._resolution = Resolution()
 
     def run(self, vote: Vote) -> Resolution:
         buffers, resolution, rounds = self._state.weights.buffers, self._resolution, 0
         self._precision, self._loss_scale = vote.precision, vote.loss_scale
-        if vote.out_of_step or (not vote.suspects(self._limits) and any(ballot.unweighed for ballot in vote.ballots)):
+        unsettled = any(ballot.unweighed or ballot.out_of_step for ballot in vote.ballots)
+        meaningless = any(ballot.out_of_step == SENT_ZEROS for ballot in vote.ballots)
+        if meaningless or (unsettled and not vote.suspects(self._limits)):
             vote = self._redo()
         while suspects := vote.suspects(self._limits):
             buffers.put_back()
@@ -206,7 +209,7 @@ class WindowRecovery:
 
     def _even_out(self) -> bool:
         """A loss that gathers from all ranks needs as many samples on each. Returns whether any rank left out more."""
-        cut = False
+        cut = 0
         for batch in self._window:
             own = (len(batch.kept) if batch.filled else 0, batch.layout)
             counts, layouts = zip(*self._ranks.gather(own))
@@ -214,9 +217,10 @@ class WindowRecovery:
             batch.layout = batch.layout or (None if batch.can_be_cut else next(fitting, None))
             if own[0] > min(counts) and (batch.can_be_cut or not min(counts)):
                 batch.dropped.update(batch.kept[min(counts) :])
-                cut = True
-        self._evened |= (cut := any(self._ranks.gather(cut)))
-        return cut
+                cut += own[0] - min(counts)
+        cut = sum(self._ranks.gather(cut))
+        self._resolution.evened_out += cut
+        return cut > 0
 
     def _run_again(self) -> Vote:
         """The whole window, with the random numbers that it had."""
@@ -283,7 +287,9 @@ class WindowRecovery:
     def _announce_remedies(self) -> None:
         """The window has passed, so these have worked."""
         resolution = self._resolution
-        evened = " The loss gathers from all ranks, so each of the others left out as many." * self._evened
+        evened = " The loss gathers from all ranks, so each of the others left out as many." * bool(
+            resolution.evened_out
+        )
         self._announce_dropped_samples(f"Left out, and the step was kept.{evened}")
         for finding, failure in self._note_whole_batches():
             failure = replace(

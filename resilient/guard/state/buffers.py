@@ -16,9 +16,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
+from resilient.guard.shards import local
+from resilient.guard.state.checksums import checksums
 from resilient.guard.state.models import Models
-
-LEARNING_STEPS = 3  # all buffers count as changing until this many updates have shown which are
+from resilient.guard.state.moved_in_forward import LEARNING_STEPS, MovedInForward
 
 
 def holds_plain_values(tensor: torch.Tensor) -> bool:
@@ -47,9 +48,10 @@ class Buffers:
         self.statistics = [name for name in norms if self._homes[name][1] in ("running_mean", "running_var")]
         self.changing = set(norms)
         self.private: set[str] = set()
-        self.learning = LEARNING_STEPS if len(norms) < len(self._homes) else 0
+        self.learning = LEARNING_STEPS if len(norms) < len(self._homes) else 0  # until then, all count as changing
         self._watched: list[str] | None = None
         self._saved: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.parameters = MovedInForward({})
 
     def _get(self, name: str) -> torch.Tensor | None:
         """The buffer, unless it no longer has the form that it had at first."""
@@ -78,6 +80,8 @@ class Buffers:
     @torch.no_grad()
     def save(self) -> None:
         live, old = self.named(self.watched()), self._saved
+        if self.parameters.found:
+            live.update({name: local(parameter) for name, parameter in self.parameters.found.items()})
         self._saved = {name: (t, old[name][1] if name in old else torch.empty_like(t)) for name, t in live.items()}
         if live:
             torch._foreach_copy_([copy for _, copy in self._saved.values()], list(live.values()))
@@ -85,7 +89,9 @@ class Buffers:
     @torch.no_grad()
     def put_back(self) -> None:
         for name, (tensor, copy) in self._saved.items():
-            if self._get(name) is not None:
+            if name not in self._homes:
+                tensor.data.copy_(copy)
+            elif self._get(name) is not None:
                 owner, key, _, _ = self._homes[name]
                 owner._buffers[key] = tensor.copy_(copy)
 
@@ -112,12 +118,16 @@ class Buffers:
             [means.square_().mul_(10), *(t for name, t in statistics.items() if name.endswith("var"))]
         ).max()
 
+    def checksums(self) -> dict[str, int]:
+        """Of those that forward may change."""
+        return checksums(self.named(self.watched()))
+
     def need_review(self) -> bool:
         return self.learning > 0 or any(self._get(name) is None for name in self.watched())
 
     def changes(self) -> tuple[set[str], set[str]]:
         """The buffers that this window has moved, and those that it has reshaped."""
-        live = self.named(self._saved)
+        live = self.named(self._saved.keys() & self._homes.keys())
         return {name for name, tensor in live.items() if not _same(tensor, self._saved[name][1])}, self.reshaped()
 
     def review(self, changes: list[tuple[set[str], set[str]]]) -> None:

@@ -10,7 +10,8 @@ from resilient.guard.state.weights import Weights
 
 ENTRIES = 127  # of each tensor; a prime, so that the stride seldom keeps to one column
 STEPS = 64
-JUMP = 5
+GROWTH, LEAP = 5, 20  # in one step: of a weight, and of its move against the usual one
+USUAL_MOVES = 24  # steps
 
 
 class Edits:
@@ -70,17 +71,30 @@ class Edits:
         return samples is not None and not samples[1][-1].norm() <= 2 * samples[0][0].norm()
 
     def jumped(self) -> str | None:
-        """A weight that has become far larger than the others from one step to the next, since this was last asked."""
-        steps, self._unexamined = self._unexamined + 1, 0
-        if (samples := self._samples(steps)) is None:
+        """A weight that one step, since this was last asked, has taken far from where it was.
+
+        Either it has become much larger than the others, or most weights have moved by half their size at once.
+        """
+        new, self._unexamined = 2 * self._unexamined, 0
+        if not new or (samples := self._samples(max(new // 2 + 1, USUAL_MOVES))) is None:
             return None
-        squares = torch.stack(samples, 1).flatten(0, 1)[1:].square()  # a first forward may initialise weights
-        usual = squares[:-1].mean(1)
-        for name, own in zip(self._names, squares.split([len(view) for view in self._views], 1)):
-            before, after = own[:-1].mean(1), own[1:].mean(1)
-            if own.shape[1] > 1 and ((before > 0) & (after > JUMP**2 * before) & (after > 4 * usual)).any():
-                return name
-        return None
+        values = torch.stack(samples, 1).flatten(0, 1)[1:]  # in the order of time; a first forward may initialise some
+        counts = torch.tensor([len(view) for view in self._views])
+        owners = torch.arange(len(counts)).repeat_interleave(counts)
+
+        def sizes(entries: torch.Tensor) -> torch.Tensor:
+            sums = entries.new_zeros(len(entries), len(counts)).index_add_(1, owners, entries.square())
+            return (sums / counts).sqrt()
+
+        size, moves = sizes(values), sizes(values.diff(dim=0))
+        before, after, overall = size[:-1], size[1:], values[:-1].square().mean(1, keepdim=True).sqrt()
+        grown = (counts > 1) & (before > 0) & (after > GROWTH * before) & (after > 2 * overall)
+        by_the_optimizer = (torch.arange(len(moves)) % 2 == 1)[:, None]  # the others are the caller's, as in a reset
+        usual = moves.where(by_the_optimizer & (moves > 0), torch.nan).nanmedian(0).values
+        leapt = (moves > LEAP * usual) & (moves > before / 2) & (by_the_optimizer | (after > 2 * before))
+        leapt &= 2 * leapt.sum(1, keepdim=True) >= (moves > 0).sum(1, keepdim=True)
+        found = (grown | leapt)[-new:].any(0).nonzero()
+        return self._names[int(found[0])] if len(found) else None
 
     def _samples(self, last: int = STEPS) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Before and after each step, of shape (steps, entries)."""

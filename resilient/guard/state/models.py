@@ -32,11 +32,15 @@ class Models:
         """Those of the models, and whichever others the optimizers have `held`."""
         parameters = dict(self.module.named_parameters())
         known = set(map(id, parameters.values()))
-        names = {id(p): name for prefix, own in self._beside.items() for name, p in own.named_parameters(prefix)}
+        names = {id(parameter): name for name, parameter in self.parameters_beside().items()}
         outside = {id(parameter): parameter for parameter in held if id(parameter) not in known}
         for number, parameter in enumerate(outside.values()):
             parameters[names.get(id(parameter), f"{OUTSIDE}.{number}")] = parameter
         return parameters
+
+    def parameters_beside(self) -> dict[str, nn.Parameter]:
+        """Those of the modules in `state=`."""
+        return {name: p for prefix, own in self._beside.items() for name, p in own.named_parameters(prefix)}
 
     def named_buffers(self) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
         """Each with its name, its module and its key there. One that is shared comes once."""

@@ -15,6 +15,7 @@ from resilient.guard.objective import Objective
 from resilient.guard.shards import is_sharded, local
 from resilient.guard.state.buffers import Buffers, holds_plain_values
 from resilient.guard.state.models import Models
+from resilient.guard.state.moved_in_forward import MovedInForward
 
 LONGEST_DOT = 2**31 - 1  # elements; cuBLAS counts them in 32 bits
 
@@ -75,6 +76,8 @@ class Weights:
         self.trained = {name: p for name, p in self.parameters.items() if id(p) in before}
         self.moving = Counter({n: k for n, k in self.moving.items() if n in self.parameters and n not in self.trained})
         self.mirrors = set() if self.is_lazy() else self._copies_of_trained()
+        beside = {name: p for name, p in self.models.parameters_beside().items() if id(p) not in before}
+        self.buffers.parameters = MovedInForward({**{name: self.parameters[name] for name in self.mirrors}, **beside})
         return True
 
     def _present_layout(self) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from resilient.guard.strategies.integrity import ReplicaCheck
 from resilient.guard.strategy import Damage, TrustedTensor
 from resilient.guard.trial_runner import TrialRunner
 from resilient.guard.trials import Outcome, RunTrial, Trial
+from resilient.guard.update import Update
 from resilient.guard.vote import Ballot, Vote
 from resilient.packing import Packed
 
@@ -64,10 +65,14 @@ class BaseStrategy:
 
     def commit(self, vote: Vote) -> None:
         buffers = self._weights.buffers
+        buffers.parameters.after_window()
         if any(ballot.review_buffers for ballot in vote.ballots):
             buffers.review(self.ranks.gather(buffers.changes()))
         if vote.correction != 1 and (gradients := self._weights.gradients()):
             torch._foreach_mul_(gradients, vote.correction)
+
+    def update(self, apply: Callable[[], Update]) -> Update:
+        return apply()
 
     @contextmanager
     def trials(self, together: bool = False) -> Iterator[RunTrial]:

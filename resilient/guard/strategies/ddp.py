@@ -52,7 +52,7 @@ class DataParallel(Distributed):
         reducer.reset()
         reducer.buckets.stop_collecting()
         # When a bucket is ready differs between the ranks, so all must come after the loss's own collectives.
-        reducer.traffic.holding = self._lockstep.takes_turns or self._coupling in (None, Coupling.AMONG_GRADIENTS)
+        reducer.traffic.holding = self._lockstep.takes_turns or self._coupling not in (Coupling.NONE, Coupling.SOME)
 
     def backward(self, micro_batch: MicroBatch, last: bool) -> None:
         """The last backward of a window sends every bucket, whatever becomes of it."""

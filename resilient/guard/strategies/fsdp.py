@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -16,6 +16,7 @@ from torch import nn
 
 from resilient.guard.batches import MicroBatch
 from resilient.guard.collectives.lockstep import Lockstep
+from resilient.guard.objective import Objective
 from resilient.guard.ranks import Ranks
 from resilient.guard.shards import is_sharded, local
 from resilient.guard.state.registry import TrainState
@@ -23,6 +24,7 @@ from resilient.guard.strategies.distributed import Distributed
 from resilient.guard.strategies.fsdp_units import Units
 from resilient.guard.strategy import Damage, TrustedTensor
 from resilient.guard.trials import Outcome, RunTrial, Trial
+from resilient.guard.update import Update
 from resilient.guard.vote import Flags, Vote
 from resilient.packing import Packed
 
@@ -35,6 +37,7 @@ class FullyShardedDataParallel(Distributed):
         group = self._units.replica_group
         super().__init__(model, state, ranks, Ranks(ranks.device, alone=group is None, group=group), self._units.own)
         self._lockstep, self._couplings = Lockstep(ranks, lambda: False, self._units), {}
+        self._silent_updates: set[Objective] = set()  # whose optimizers call no collective
         self._replica_of = ranks.gather(self._replicas.rank)
 
     def prepare(self) -> None:
@@ -82,6 +85,17 @@ class FullyShardedDataParallel(Distributed):
         *means, shares = flat.split([*(p.numel() for p in parameters), len(parameters)])
         for parameter, mean, share in zip(parameters, means, shares.tolist()):
             parameter.grad = mean.view_as(parameter).to(parameter) if share else None
+
+    def update(self, apply: Callable[[], Update]) -> Update:
+        """Muon gathers each matrix, so a rank whose step is cut short must still complete the others' collectives."""
+        objective = self._state.objective
+        if objective in self._silent_updates:
+            return apply()
+        update, called = self._lockstep.run_update(apply)
+        if not any(self.ranks.gather(called or bool(update.failure))):
+            self._silent_updates.add(objective)
+        self._lockstep.end()
+        return update
 
     @contextmanager
     def trials(self, together: bool = False) -> Iterator[RunTrial]:
