@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -30,16 +29,16 @@ def word(clip: Path) -> str:
     return WORDS[int(clip.name[0])]
 
 
+def write_manifest(path: Path, clips: Sequence[Path]) -> None:
+    path.write_text("".join(json.dumps({"audio_filepath": str(clip), "text": word(clip)}) + "\n" for clip in clips))
+
+
 def train(run: Path, clips: Sequence[Path], *overrides: str) -> Path:
     if not (run / "final").is_dir():
-        rows = (json.dumps({"audio_filepath": str(clip), "text": word(clip)}) + "\n" for clip in clips)
-        (manifest := run.with_suffix(".jsonl")).write_text("".join(rows))
+        write_manifest(manifest := run.with_suffix(".jsonl"), clips)
         command = ["+exp=asr_digits", f"recipe.data='{manifest}'", f"run_dir='{run}'", *overrides]
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         with run.with_suffix(".log").open("w") as log:
             subprocess.run([sys.executable, "-m", "resilient.train", *command], stdout=log, stderr=log, check=True)
-        spent = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        print(f"{run.name}: {len(clips)} clips, {spent:.0f} s of CPU time", file=sys.stderr)
     return run
 
 
@@ -63,6 +62,7 @@ def main() -> None:
         parser.error(f"the draws must fit in the {TEST_TAKES.start} takes that are not kept for the test")
     (out := args.out.resolve() / args.speaker).mkdir(parents=True, exist_ok=True)
     test = [clip for clip, take in own.items() if take in TEST_TAKES]
+    write_manifest(out / "test.jsonl", test)
 
     base = train(out / "pretrained", [clip for clip in clips if clip not in own], *PRETRAINING)
     print(f"| Model | Clips of {args.speaker} | Wrong of {len(test)}, in each draw | Mean |\n|---|---|---|---|")
