@@ -27,7 +27,8 @@ def test_the_reference_gives_every_key_with_its_default():
 
 def test_links_between_pages_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    prose = {page: re.sub(r"(?s)```.*?```", "", page.read_text()) for page in pages}
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", prose[page])]
     assert links and not [link for link in links if not link.exists()]
 
 

@@ -73,7 +73,7 @@ class Edits:
     def jumped(self) -> str | None:
         """A weight that one step, since this was last asked, has taken far from where it was.
 
-        Either it has become much larger than the others, or most weights have moved by half their size at once.
+        Either it has become much larger than the others, or most of one loss's matrices have moved far at once.
         """
         new, self._unexamined = 2 * self._unexamined, 0
         if not new or (samples := self._samples(max(new // 2 + 1, USUAL_MOVES))) is None:
@@ -88,12 +88,15 @@ class Edits:
 
         size, moves = sizes(values), sizes(values.diff(dim=0))
         before, after, overall = size[:-1], size[1:], values[:-1].square().mean(1, keepdim=True).sqrt()
-        grown = (counts > 1) & (before > 0) & (after > GROWTH * before) & (after > 2 * overall)
+        jumped = (counts > 1) & (before > 0) & (after > GROWTH * before) & (after > 2 * overall)
         by_the_optimizer = (torch.arange(len(moves)) % 2 == 1)[:, None]  # the others are the caller's, as in a reset
         usual = moves.where(by_the_optimizer & (moves > 0), torch.nan).nanmedian(0).values
-        leapt = (moves > LEAP * usual) & (moves > before / 2) & (by_the_optimizer | (after > 2 * before))
-        leapt &= 2 * leapt.sum(1, keepdim=True) >= (moves > 0).sum(1, keepdim=True)
-        found = (grown | leapt)[-new:].any(0).nonzero()
+        leapt = (moves > LEAP * usual) & (moves > before / 4) & (by_the_optimizer | (after > 2 * before))
+        for trained in self._weights.trained_by.values():
+            matrices = torch.tensor([name in trained and trained[name].ndim > 1 for name in self._names])
+            most = 2 * (leapt & matrices).sum(1, keepdim=True) >= ((moves > 0) & matrices).sum(1, keepdim=True)
+            jumped |= leapt & matrices & most
+        found = jumped[-new:].any(0).nonzero()
         return self._names[int(found[0])] if len(found) else None
 
     def _samples(self, last: int = STEPS) -> tuple[torch.Tensor, torch.Tensor] | None:
