@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -38,6 +38,7 @@ class Engine:
         self.state, self.strategy, self.ranks, self.options = state, strategy, strategy.ranks, options
         self.history = History(state, strategy, options, folder)
         self.events = EventLog(folder, self.ranks.first)
+        self.after_update: Callable[[], None] | None = None  # its changes are in the snapshot of that step
         self._incidents = Incidents(folder, options.incident_disk_gb, state, self.ranks)
         self._probes = Probes(state, strategy, self.history, self._incidents)
         self._interventions = own = Interventions(state, self.history, self._probes, self.events, self.ranks, options)
@@ -170,6 +171,8 @@ class Engine:
     def _end_attempt(self, turns: list[Turn]) -> None:
         state = self.state
         state.step += bool(turns)
+        if turns and self.after_update:
+            self.after_update()
         if turns and all(turn.settled for turn in turns) and not any(own.spikes.streak for own in state.objectives):
             self.history.snapshots.count_healthy_update()
         ended = [turn.name for turn in turns if turn.ends_a_stretch]

@@ -203,6 +203,9 @@ class History:
             return self.snapshots.target(further_back=which == "earlier")
 
     def _trusted_tensor(self, name: str) -> torch.Tensor | None:
+        """Only some ranks ask, so a sharded checkpoint, which all must read together, is of no use."""
+        if self._state.weights.sharded and not any(snapshot.trusted for snapshot in self.snapshots.held):
+            return None
         target = self._target()
         return target.state.tensors.get(MODEL + name) if target else None
 

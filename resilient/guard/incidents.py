@@ -44,6 +44,7 @@ class Incidents:
             facts = {
                 "step": self.state.step, "message": text, "precision": precision, "loss_scale": loss_scale,
                 "samples": None if indices is None else [int(index) for index in indices],
+                "loss": self.state.objective.name,
             }  # fmt: skip
             with self.ranks.patiently():
                 name = self._write(self.state.counters.attempt, micro_batch, facts)

@@ -17,6 +17,7 @@ from resilient.guard.vote import Flags, Vote
 from resilient.packing import Packed
 
 TrustedTensor = Callable[[str], torch.Tensor | None]  # a weight's value in the last trusted state
+OwnForward = Callable[[bool], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class Strategy(Protocol):
 
         The loss's own collectives are imitated, so that a NaN stays on its rank and a batch may have any size. They
         are real if all ranks run the same trials `together`. Under FSDP, the idle ranks serve their shards.
+        """
+
+    def own_forwards(self) -> AbstractContextManager[OwnForward]:
+        """Within it, each rank may run as many forwards as it needs, or none, each inside `own_forward(together)`.
+
+        With `together`, a collective of the user's is real if all ranks call the same one. Otherwise it is imitated.
         """
 
     def check(self, failing: bool, failed_update: str | None, trusted: TrustedTensor) -> Damage | None:

@@ -216,6 +216,11 @@ class Lockstep:
         self._alone = alone
         return self._in_a_trial
 
+    def forward(self, together: bool) -> Listening:
+        """Within `trials(together=True)`, for a pass that may choose to keep its values to itself."""
+        self._together = together
+        return self.trial(alone=False)
+
     def _hear_in_a_trial(self, call: Call) -> Any:
         if self._shards and (request := self._shards.request):
             is_real = request.gathers and self._take_turn(request)

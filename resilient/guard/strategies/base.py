@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from resilient.guard.own_gradients import OwnGradients
 from resilient.guard.ranks import Ranks
 from resilient.guard.state.registry import TrainState
 from resilient.guard.strategies.integrity import ReplicaCheck
-from resilient.guard.strategy import Damage, TrustedTensor
+from resilient.guard.strategy import Damage, OwnForward, TrustedTensor
 from resilient.guard.trial_runner import TrialRunner
 from resilient.guard.trials import Outcome, RunTrial, Trial
 from resilient.guard.update import Update
@@ -81,6 +81,13 @@ class BaseStrategy:
     def _run_trial(self, trial: Trial) -> Outcome:
         self.ranks.heartbeats += 1
         return self._trials.run(trial, self._local.accumulation)
+
+    @contextmanager
+    def own_forwards(self) -> Iterator[OwnForward]:
+        yield self._own_forward
+
+    def _own_forward(self, together: bool) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def check(self, failing: bool, failed_update: str | None, trusted: TrustedTensor) -> Damage | None:
         return self._integrity.inspect(failing, failed_update, trusted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from resilient.guard.collectives.lockstep import Coupling, Lockstep
 from resilient.guard.objective import Objective
 from resilient.guard.strategies.base import BaseStrategy
+from resilient.guard.strategy import OwnForward
 from resilient.guard.trials import Outcome, RunTrial, Trial
 from resilient.guard.vote import MAX_TERMS, ON_DEVICE, Ballot, Flags, Vote
 
@@ -75,3 +76,11 @@ class Distributed(BaseStrategy):
     def _run_trial(self, trial: Trial) -> Outcome:
         with self._lockstep.trial(trial.alone):
             return super()._run_trial(trial)
+
+    @contextmanager
+    def own_forwards(self) -> Iterator[OwnForward]:
+        with self._lockstep.trials(together=True):
+            yield self._own_forward
+
+    def _own_forward(self, together: bool) -> AbstractContextManager[None]:
+        return self._lockstep.forward(together)

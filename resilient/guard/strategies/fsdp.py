@@ -111,6 +111,14 @@ class FullyShardedDataParallel(Distributed):
         self._units.reset()
         return outcome
 
+    @contextmanager
+    def _own_forward(self, together: bool) -> Iterator[None]:
+        try:
+            with self._units.listening(in_a_trial=True), super()._own_forward(together):
+                yield
+        finally:
+            self._units.reset()
+
     def check(self, failing: bool, failed_update: str | None, trusted: TrustedTensor) -> Damage | None:
         """The replicas of each shard are compared among themselves."""
         damage = super().check(failing, failed_update, trusted)
