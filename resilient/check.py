@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ from resilient.trainer.data.supervision import Loader
 from resilient.trainer.data.waiting import GaveUp, Waiter
 from resilient.trainer.evaluation.validation import evaluating
 from resilient.trainer.launch.devices import default_device
+from resilient.trainer.losses import evaluate_each, place_state
 from resilient.trainer.settings import Settings
 
 Read = tuple[int, Any, str | None]  # an index, with its sample or the reason why there is none
@@ -86,6 +87,9 @@ class _Scan:
 
     def loss(self, samples: list[Any]) -> float:
         batch = to_device(self.reader.collate(samples, 0), self.device)
+        if self.measure is None and isinstance(losses := self.recipe.loss, Mapping):
+            metrics = evaluate_each(losses, self.recipe.model, batch)
+            return sum(abs(float(read_loss(metrics[f"{name}/loss"]).mean())) for name in losses)
         if self.measure is None:
             return float(read_loss(self.recipe.loss(self.recipe.model, batch)).mean())
         values = self.measure(self.recipe.model, batch).values()
@@ -131,6 +135,7 @@ def _check(settings: Settings, hydra: Any) -> int:
     for line in recipe.overview:
         print(line)
     recipe.model.to(device)
+    place_state(recipe, device)
     most = runner.max_train_steps * runner.train_batch_size * runner.gradient_accumulation_steps * runner.num_processes
     bad = seen = len(recipe.left_out)
     for name, reason in recipe.left_out:

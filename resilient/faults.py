@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ import torch.distributed as dist
 
 from resilient.errors import InputError
 from resilient.guard.losses import read_loss
+from resilient.guard.shards import local
 from resilient.packing import map_leaves
 from resilient.recipe import Recipe
 from resilient.trainer.data.loading import is_iterable
+from resilient.trainer.losses import wrap_losses
 
 SAMPLE_KEYS = ("nan_samples", "unreadable_samples")
 
@@ -94,10 +97,10 @@ def _run_out_of_memory(*_: Any) -> None:
 
 
 class _Saboteur:
-    """Wraps the loss function. A file marks each strike, so that none is repeated after a rollback or a restart."""
+    """Wraps the loss functions. A file marks each strike, so that none is repeated after a rollback or a restart."""
 
-    def __init__(self, recipe: Recipe, faults: Faults, total: int, folder: Path, step: Callable[[], int]) -> None:
-        self.loss, self.step, self.folder = recipe.loss, step, folder / "faults"
+    def __init__(self, faults: Faults, total: int, folder: Path, step: Callable[[], int]) -> None:
+        self.step, self.folder = step, folder / "faults"
         self.rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.folder.mkdir(exist_ok=True)
         self.plan = [
@@ -116,13 +119,13 @@ class _Saboteur:
             mark.touch()
         return fresh
 
-    def __call__(self, model: Any, batch: Any) -> Any:
+    def __call__(self, function: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
         due = self._due() if self.plan and torch.is_grad_enabled() else set()
         if not due:
-            return self.loss(model, batch)
-        weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._spoil_state(due, [weight.data for weight in weights])
-        result = self.loss(model, batch)
+            return function(model, batch)
+        weights = [local(parameter).data for parameter in model.parameters() if parameter.requires_grad]
+        self._spoil_state(due, [weight for weight in weights if weight.numel()])
+        result = function(model, batch)
         loss = read_loss(result).value
         if "oom_forward" in due:
             _run_out_of_memory()
@@ -150,4 +153,5 @@ class _Saboteur:
 
 def inject(faults: Faults, total: int, folder: Path, recipe: Recipe, step: Callable[[], int]) -> Recipe:
     data = (_SpoiltIterable if is_iterable(recipe.train_data) else _SpoiltMap)(recipe.train_data, faults)
-    return replace(recipe, train_data=data, loss=_Saboteur(recipe, faults, total, folder, step))
+    saboteur = _Saboteur(faults, total, folder, step)
+    return replace(recipe, train_data=data, loss=wrap_losses(recipe, lambda loss: partial(saboteur, loss)))

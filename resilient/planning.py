@@ -45,6 +45,11 @@ def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
         runner = replace(runner, device="cpu")
     if runner.num_nodes > 1 and not external and not runner.rendezvous:
         raise InputError("runner.num_nodes above 1 needs runner.rendezvous=HOST:PORT, naming one of the nodes")
+    total = int(os.environ["WORLD_SIZE"]) if external else ranks * runner.num_nodes
+    if runner.shard_size and runner.strategy != "fsdp":
+        raise InputError("runner.shard_size needs runner.strategy=fsdp")
+    if runner.shard_size and total > 1 and total % runner.shard_size:
+        raise InputError(f"runner.shard_size={runner.shard_size} must divide the number of ranks, which is {total}")
     machine = devices.Machine(0, 0) if runner.device == "cpu" else devices.survey()
     device, warning = devices.choose_device(runner, ranks, machine)
     bf16 = device != "cuda" or machine.has_bf16(ranks)
@@ -73,7 +78,6 @@ def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
     if os.environ.get("RANK", "0") == "0":
         if warning:
             console.banner(warning)
-        total = int(os.environ["WORLD_SIZE"]) if external else ranks * runner.num_nodes
         log.info("Training on %d %s rank%s, in %s", total, device, "s" * (total > 1), folder)
     faults = parse(Faults, settings.faults, "faults.")
     drill: Any = partial(inject, faults, folder=folder) if faults.planned() else None

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from resilient.errors import InputError
+
 if TYPE_CHECKING:
     import numpy as np
     from torch import nn
@@ -41,10 +43,12 @@ class Recipe:
     """A model, its data and its loss. Every rank builds its own, after the same seed has been set.
 
     Attributes:
+        model: A module. A dict of modules becomes an `nn.ModuleDict`.
         train_data: A map-style or iterable dataset. With a method `sample_name(index) -> str`, messages and the
             quarantine list use those names.
         loss: `loss(model, batch)` gives a scalar, or a dict of scalars holding "loss". It may be called again
-            on any subset of a batch's samples, and under autocast.
+            on any subset of a batch's samples, and under autocast. Of a dict of such functions, each runs in
+            turn on the same batch, and trains the part of the model that has its name.
         collate: Turns a list of samples into a batch. By default, torch's `default_collate`.
         evaluate: `evaluate(model, batch)` gives a dict of metrics for one validation or test batch, in eval mode
             and without gradients. A scalar is a mean over the batch's samples; a pair `(total, count)` is
@@ -68,11 +72,17 @@ class Recipe:
             new letters. A recipe's function that has a parameter `previous` is given that run's `metadata`.
         results: `results(model)` gives named tables, which become `NAME.csv` in the run folder. It runs on the first
             rank at the end, with the weights that validated best, in eval mode and without gradients.
+        optimizer: `optimizer(model)` gives an optimizer, a list of them, or for named losses a dict of either. It
+            replaces the config's optimizer and rate; the config's schedule scales its rates.
+        every: For a named loss, the steps from one of its updates to the next. By default, 1.
+        state: Objects with `state_dict()` and `load_state_dict()`, such as a teacher, that are saved and rolled back
+            with the model.
+        after_update: `after_update(model, step)` is called on every rank after each step, without gradients.
     """
 
     model: nn.Module
     train_data: Any
-    loss: Callable[[Any, Any], Any]
+    loss: Any
     collate: Callable[[list[Any]], Any] | None = None
     val_data: Any = None
     evaluate: Callable[[Any, Any], Mapping[str, Any]] | None = None
@@ -90,3 +100,23 @@ class Recipe:
     meaning: Sequence[str] = ()
     adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
     results: Callable[[Any], Mapping[str, Table]] | None = None
+    optimizer: Callable[[Any], Any] | None = None
+    every: Mapping[str, int] = field(default_factory=dict)
+    state: Mapping[str, Any] = field(default_factory=dict)
+    after_update: Callable[[Any, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, Mapping):
+            from torch import nn
+
+            self.model = nn.ModuleDict(self.model)
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise InputError("the recipe's optimizer must be a function that is given the model and makes one")
+        names = list(self.loss) if isinstance(self.loss, Mapping) else []
+        for name, steps in self.every.items():
+            if name not in names:
+                raise InputError(f"the recipe's every names {name}, and its losses are {', '.join(names) or 'unnamed'}")
+            if type(steps) is not int or steps < 1:
+                raise InputError(f"the recipe's every[{name!r}] must be a whole number of at least 1, not {steps!r}")
+        if isinstance(self.loss, Mapping) and not any(self.every.get(name, 1) == 1 for name in names):
+            raise InputError("at least one of the recipe's losses must run at every step")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,15 @@ from resilient.guard.losses import read_loss
 from resilient.guard.origin import Origin
 from resilient.guard.origin_tracer import OriginTracer
 from resilient.guard.ranges import Range, Ranges
+from resilient.guard.state.models import OUTSIDE, STATE
 from resilient.packing import Packed, from_json, pack
 from resilient.recipe import Recipe
 from resilient.run_folder import read_json
+from resilient.trainer.checkpoints import files
+from resilient.trainer.checkpoints.weights import read_weights
 from resilient.trainer.data.loading import to_device
 from resilient.trainer.launch.devices import default_device
+from resilient.trainer.losses import place_state
 
 
 def _build(arguments: argparse.Namespace) -> Recipe:
@@ -62,17 +67,31 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def _load_weights(model: torch.nn.Module, folder: Path, pointer: str | None) -> None:
+def _load_weights(model: torch.nn.Module, folder: Path, pointer: str | None, step: int) -> None:
     if pointer is None:
         raise InputError(f"{folder} holds no weights: they did not fit under recovery.incident_disk_gb")
-    if pointer != "weights.safetensors":
-        print(f"The weights did not fit under the cap, so those of {Path(pointer).parent.name} stand in.")
+    if pointer == "weights.safetensors":
+        tensors = _tensors(folder / pointer)
+    else:
+        run = (folder / pointer).resolve().parent.parent  # the checkpoint that it names may have been pruned since
+        if (nearest := min(files.steps_in(run), key=lambda saved: abs(saved - step), default=None)) is None:
+            raise InputError(f"{folder} holds no weights, and {run} has no checkpoint to take them from")
+        print(f"The weights were sharded or did not fit under the cap, so those of checkpoint-{nearest} stand in.")
+        tensors = read_weights(files.folder_of(run, nearest), "model")
     own = {**model.state_dict(), **dict(model.named_buffers())}
-    for name, tensor in _tensors(folder / pointer).items():
+    for name, tensor in tensors.items():
         if name in own and own[name].shape == tensor.shape:
             own[name].copy_(tensor)
-        elif pointer == "weights.safetensors":
+        elif pointer == "weights.safetensors" and name.partition(".")[0] not in (STATE, OUTSIDE):
             raise InputError(f"the recipe's model has no {name} of shape {tuple(tensor.shape)}")
+
+
+def _loss_function(recipe: Recipe, name: str | None) -> Any:
+    if not isinstance(recipe.loss, Mapping):
+        return recipe.loss
+    if name not in recipe.loss:
+        raise InputError(f"the incident is of the loss {name}, and the recipe's are {', '.join(recipe.loss)}")
+    return recipe.loss[name]
 
 
 def _shown(values: Range) -> str:
@@ -104,7 +123,9 @@ def _replay(arguments: argparse.Namespace) -> int:
         raise InputError(f"{folder} has incident format {record['format']}; upgrade resilient to read it")
     recipe, device = _build(arguments), default_device()
     model = recipe.model.to(device) if recipe.model.training else recipe.model.to(device).train()
-    _load_weights(model, folder, record["weights"])
+    _load_weights(model, folder, record["weights"], record["step"])
+    place_state(recipe, device)
+    loss_function = _loss_function(recipe, record.get("loss"))
     inputs = Packed(from_json(record["inputs"]), _tensors(folder / "inputs.safetensors")).unpack()
     mode = arguments.precision or record["precision"]
     print(f"step {record['step']}, rank {record['rank']}: {record['message']}\nReplaying in {mode}.\n")
@@ -119,7 +140,7 @@ def _replay(arguments: argparse.Namespace) -> int:
     try:
         with tracer.tracing(), ranges.recording():
             with precision.autocast(mode, device.type):
-                value = read_loss(recipe.loss(model, batch)).mean()
+                value = read_loss(loss_function(model, batch)).mean()
             if math.isfinite(loss := float(value.detach())):
                 tracer.watch_backward(value)
                 (value.float() * scale).backward()

@@ -6,10 +6,12 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from accelerate import Accelerator
 
 from resilient.errors import InputError
@@ -19,7 +21,8 @@ from resilient.guard.engine import Engine
 from resilient.recipe import Recipe
 from resilient.storage import optional_write, replace_text
 from resilient.trainer.data.quarantine import as_tsv
-from resilient.trainer.parameter_groups import check_rules, group_parameters
+from resilient.trainer.losses import evaluation_of, place_state
+from resilient.trainer.optimizers import build_optimizers
 from resilient.trainer.schedule import Schedule, TorchSchedule
 from resilient.trainer.selection import Selection
 from resilient.trainer.settings import Job
@@ -32,7 +35,7 @@ OVERVIEW_LINES = 3
 class Built(NamedTuple):
     recipe: Recipe
     engine: Engine
-    schedule: Schedule
+    schedules: list[Schedule]  # an optimizer each
     stopping: Stopping
     grouping: list[list[str]] | None  # the names in each parameter group, if the config chose them
 
@@ -55,31 +58,41 @@ def build(job: Job, world_size: int, build_recipe: Callable[[], Recipe]) -> Buil
     if not any(parameter.requires_grad for parameter in recipe.model.parameters()):
         raise InputError("the recipe's model has no parameter to train")
     stopping = Stopping(settings.runner, recipe, Selection(recipe), world_size)
+    recipe = replace(recipe, evaluate=evaluation_of(recipe))
+    if sharded := settings.runner.strategy == "fsdp" and world_size > 1:
+        from resilient.trainer import sharding  # FSDP is slow to import
+
+        recipe = sharding.shard_recipe(recipe, accelerator.device, settings.runner.shard_size or world_size)
     if job.drill:
         recipe = job.drill(recipe=recipe, total=stopping.last_step, step=lambda: engine.state.step)
-    model = accelerator.prepare(recipe.model)
-    optimizer, grouping = _optimizer(job, recipe)
-    schedule = _schedule(job, recipe, optimizer, stopping)
+    model = recipe.model if sharded else accelerator.prepare(recipe.model)
+    place_state(recipe, accelerator.device)
+    optimizers, grouping = build_optimizers(job, recipe)
+    schedules = {name: [_schedule(job, recipe, one, stopping) for one in own] for name, own in optimizers.items()}
     engine: Engine = build_engine(
-        accelerator, model, optimizer, schedule, settings.precision, clip=settings.clip,
-        ema_decay=settings.ema.decay, loss_scale=asdict(settings.loss_scale), recovery=settings.recovery.for_guard(),
-        folder=job.folder,
+        accelerator, model, optimizers.get(None, optimizers), schedules.get(None, schedules), settings.precision,
+        clip=settings.clip, ema_decay=settings.ema.decay, loss_scale=asdict(settings.loss_scale),
+        recovery=settings.recovery.for_guard(), folder=job.folder, state=recipe.state,
     )  # fmt: skip
-    return Built(recipe, engine, schedule, stopping, grouping)
+    built = Built(recipe, engine, [schedule for own in schedules.values() for schedule in own], stopping, grouping)
+    if sharded:
+        engine.ranks.broadcast(list(engine.state.weights.buffers.named().values()))
+    engine.after_update = partial(_after_update, built)
+    return built
 
 
-def _optimizer(job: Job, recipe: Recipe) -> tuple[Any, list[list[str]] | None]:
-    rules, rate = job.settings.parameter_groups, job.settings.runner.learning_rate
-    if not rules:
-        return job.build_optimizer(list(recipe.model.parameters()), rate), None
-    optimizer = job.build_optimizer(group_parameters(recipe.model, rules), rate)
-    check_rules(rules, optimizer.defaults)
-    names = {id(parameter): name for name, parameter in recipe.model.named_parameters()}
-    grouping = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
-    for own, group in zip(grouping, optimizer.param_groups):
-        options = ", ".join(f"{key} {group[key]}" for key in optimizer.defaults if any(key in rule for rule in rules))
-        log.info("A group of %d parameters, such as %s, has %s.", len(own), own[0], options)
-    return optimizer, grouping
+def _after_update(built: Built) -> None:
+    state = built.engine.state
+    for schedule in built.schedules:
+        schedule.catch_up(state.step)
+    if state.weights.sharded:  # as under DDP, the first rank's statistics are the model's
+        buffers, average = state.weights.buffers, state.ema.average
+        averaged = [average[name] for name in buffers.statistics if name in average]
+        built.engine.ranks.broadcast(buffers.changing_tensors() + averaged)
+    if built.recipe.after_update:
+        state.weights.reshard()
+        with torch.no_grad():
+            built.recipe.after_update(built.recipe.model, state.step)
 
 
 def _schedule(job: Job, recipe: Recipe, optimizer: Any, stopping: Stopping) -> Schedule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from resilient.guard.exceptions import FailedElsewhere
 from resilient.guard.report import Report
 from resilient.storage import RowLog
 from resilient.trainer.build import build, describe_recipe
+from resilient.trainer.checkpoints import contents
 from resilient.trainer.checkpoints.fine_tuning import find_start
 from resilient.trainer.checkpoints.manager import CheckpointManager
 from resilient.trainer.data.bad_data import BadData, ReadTrouble
@@ -22,6 +23,7 @@ from resilient.trainer.data.quarantine import Quarantine
 from resilient.trainer.data.stream import IterableStream, Stream
 from resilient.trainer.data.waiting import GaveUp, Waiter
 from resilient.trainer.evaluation.evaluator import Evaluator
+from resilient.trainer.losses import losses_at
 from resilient.trainer.monitoring.console import Progress
 from resilient.trainer.monitoring.tracking import Tracker
 from resilient.trainer.settings import Job
@@ -38,7 +40,7 @@ class Trainer:
     def __init__(self, job: Job, world_size: int, watchdog: Watchdog, tracker: Tracker) -> None:
         self.runner, self.watchdog, self.tracker = job.settings.runner, watchdog, tracker
         start = find_start(job.settings, job.folder)
-        recipe, engine, self.schedule, self.stopping, grouping = build(
+        recipe, engine, self.schedules, self.stopping, grouping = build(
             job, world_size, lambda: start.recipe(job.build_recipe)
         )
         self.recipe, self.engine, self.selection = recipe, engine, self.stopping.selection
@@ -54,7 +56,7 @@ class Trainer:
         kind = IterableStream if is_iterable(recipe.train_data) else Stream
         self.waiter = Waiter(self.ranks, job.settings.recovery, self._must_leave)
         self.stream = kind(recipe, job, self.waiter, quarantine, engine.state.weights.smallest_batch)
-        needs_score = self.stopping.patience is not None or self.schedule.follows_validation
+        needs_score = self.stopping.patience is not None or any(own.follows_validation for own in self.schedules)
         self.evaluator = Evaluator(job, recipe, engine, tracker, self.metrics, self.waiter, needs_score)
         self.rows = RowLog(job.folder / "metrics.jsonl") if first else None
         self.checkpoints = CheckpointManager(
@@ -117,10 +119,10 @@ class Trainer:
         if self._must_leave():
             self.engine.send(INTERRUPT)
         self.watchdog.slow |= self.stream.must_start_workers
-        start = self.stream.state_dict()
+        start, loss = self.stream.state_dict(), losses_at(self.recipe, step + 1, self._loss)
         try:
             for number in range(1, window + 1):
-                report = self.engine.step(self._loss, self._next_batch(), number == window, window)
+                report = self.engine.step(loss, self._next_batch(), number == window, window)
         except (GaveUp, FailedElsewhere) as error:
             if not isinstance(error, GaveUp) and not str(error).startswith(GaveUp.__name__):
                 raise
@@ -153,17 +155,17 @@ class Trainer:
                 return batch
         return Batch(None)
 
-    def _loss(self, _: Any, batch: Any) -> Any:
+    def _loss(self, loss: Callable[[Any, Any], Any], batch: Any) -> Any:
         """Moves the batch inside the guard, where running out of memory is survived."""
         if self.waiter.gave_up:  # the other ranks are in the step already, and only an exception takes them out of it
             raise GaveUp
-        return self.recipe.loss(self.recipe.model, to_device(batch, self.ranks.device))
+        return loss(self.recipe.model, to_device(batch, self.ranks.device))
 
     def _after_attempt(self, report: Report) -> None:
         """All that follows an attempt: its consequences, then validation and a checkpoint if they are due."""
         rewound, store = self._follow_events(report.events), self.checkpoints.store
         self.bad_data.enforce_limit()
-        if self.ranks.first:
+        if self.checkpoints.is_writer:
             store.advance()
         if not report.applied or rewound or self.interrupted or self.step >= self.stopping.last_step:
             return
@@ -181,7 +183,8 @@ class Trainer:
         """The score, which early stopping and the schedule then know."""
         if (score := self.evaluator.validate().means().get(self.selection.metric)) is not None:
             self.selection.scores[self.step] = score
-            self.schedule.validated()
+            for schedule in self.schedules:
+                schedule.validated()
         return score
 
     def _follow_events(self, events: tuple[Event, ...] = (), rewound: bool = False) -> bool:
@@ -196,7 +199,7 @@ class Trainer:
             self.metrics.clear()
             self.selection.rewind(self.step)
             with self._slowly():
-                if self.ranks.first:
+                if self.checkpoints.is_writer:
                     self.checkpoints.store.rewind(self.step)
         return rewound
 
@@ -227,13 +230,13 @@ class Trainer:
         self.best_step, self.best_score = self.ranks.share((best.step, best.score) if best else (None, None))
         if self.recipe.test_data is not None or self.recipe.results:
             if earlier := self.best_step not in (None, self.step):
-                self.engine.history.restore(best.state if best else None)
+                contents.restore(self.engine, best)
             if self.recipe.test_data is not None:
                 self.interrupted = not self.evaluator.measure(self.recipe.test_data, "test").complete
-            if self.ranks.first and not self.interrupted:
+            if not self.interrupted:
                 self.evaluator.write_results()
             if earlier:
-                self.engine.history.restore(last.state if last else None)
+                contents.restore(self.engine, last)
         if not self.interrupted:
             self.checkpoints.export(last, best)
         return not self.interrupted

@@ -49,6 +49,11 @@ class Schedule:
     def step(self) -> None:
         self._go_to(self.steps + 1)
 
+    def catch_up(self, step: int) -> None:
+        """With the run, for a loss that is not updated at every step."""
+        while self.steps < step:
+            self.step()
+
     def validated(self) -> None:
         """The selection has a score for the present step."""
 

@@ -22,6 +22,8 @@ class Runner:
     num_processes: int = at_least(1, 1)
     num_nodes: int = at_least(1, 1)
     rendezvous: str | None = None
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    shard_size: int | None = at_least(2, None)
     num_workers: int = at_least(0, 0)
     train_batch_size: int = at_least(1, 32)
     eval_batch_size: int | None = at_least(1, None)
@@ -43,7 +45,6 @@ class Runner:
 class TrainerRecovery(RecoveryOptions):
     """The guard's keys, and those that need the trainer's loader or launcher."""
 
-    hang_timeout_s: float = above(0, 300.0)
     slow_timeout_s: float = above(0, 3600.0)
     outage_timeout_s: float = at_least(0, 600.0)
     max_restarts: int = at_least(0, 5)

@@ -62,9 +62,10 @@ def test_a_recipe_reads_once_a_step_and_then_predicts(name, inputs, tmp_path):
     assert (tmp_path / "predicted").exists()
 
 
-def test_a_resumed_run_ends_bitwise_as_one_that_never_stopped(tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_resumed_run_ends_bitwise_as_one_that_never_stopped(strategy, tmp_path):
     """The checkpoint of step 4 is written from a snapshot that was copied beside step 5."""
-    short = [*TOY, "runner.max_train_steps=8", "runner.checkpointing_steps=4"]
+    short = [*TOY, "runner.max_train_steps=8", "runner.checkpointing_steps=4", f"runner.strategy={strategy}"]
     whole, resumed = Run(tmp_path / "whole", *short), Run(tmp_path / "resumed", *short)
     train(whole, ranks=2)
     assert "Resuming at step 4" in train(resumed, f"resume_from_checkpoint={whole.folder}/checkpoint-4", ranks=2)

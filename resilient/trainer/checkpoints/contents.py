@@ -1,50 +1,92 @@
-"""Turns an engine's state into a checkpoint, and back. Both are collective."""
+"""Turns an engine's state into a checkpoint, and back. Those that take the engine are collective."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from resilient.errors import InputError
 from resilient.guard.engine import Engine
+from resilient.guard.objective import Objective
+from resilient.guard.shards import Shard, shard_of
 from resilient.guard.state.registry import MODEL, TrainState, is_kept
 from resilient.guard.state.snapshots import Snapshot
-from resilient.packing import Packed, pack
+from resilient.packing import Packed, Slot, pack
 from resilient.trainer.checkpoints import frozen
 from resilient.trainer.checkpoints.files import Checkpoint
+from resilient.trainer.checkpoints.split import Split, part_of
 
 
 def capture(engine: Engine, trainers_own: dict[str, Any]) -> tuple[Checkpoint, Snapshot | None] | None:
-    """On the first rank, the present state and the snapshot whose memory it uses. Without one it is live.
+    """On the keepers of snapshots, the present state and the snapshot whose memory it uses. Without one it is live.
 
     Its tensors may be read only after the snapshot's `wait`.
     """
     state, snapshot = engine.state, engine.history.snapshot()
-    if not engine.ranks.first:
+    if not engine.strategy.keeps_snapshots:
         return None
     changing = snapshot.arriving if snapshot else state.packed()
     with_frozen = pack({"model": {"tensors": state.weights.shared()}})
     model = {**changing.skeleton["model"], **with_frozen.skeleton["model"]}
-    whole = Packed({**changing.skeleton, "model": model}, {**with_frozen.tensors, **changing.tensors})
+    tensors: dict[str, Any] = {**with_frozen.tensors, **changing.tensors}
+    for name, shard in state.shards().items() if state.weights.sharded else ():
+        if name in tensors:
+            tensors[name] = Split(shard.dim, [tensors[name]])
+    whole = Packed({**changing.skeleton, "model": model}, tensors)
     keys, rest = state.weights.state_keys()
-    not_rewound = {**state.save(is_kept), **trainers_own, "optimizer": state.objective.optimizer_name}
+    not_rewound = {**state.save(is_kept), **trainers_own, "optimizer": _optimizer_names(state)}
     unmoved = state.weights.frozen()
-    apart = frozenset(unmoved if frozen.worth_sharing(unmoved, state.weights.shared()) else ())
+    worth_it = frozen.worth_sharing(unmoved, state.weights.shared())
+    apart = frozenset(unmoved if (engine.ranks.share(worth_it) if state.weights.sharded else worth_it) else ())
     return Checkpoint(state.step, whole, keys, rest, not_rewound, frozen=apart), snapshot
 
 
 def load(engine: Engine, checkpoint: Checkpoint | None) -> dict[str, Any]:
-    """Load the first rank's checkpoint everywhere. Returns its `kept`, which holds the trainer's own values too."""
+    """Load everywhere what the keepers of snapshots have read. Returns its `kept`, with the trainer's own values."""
     state, ranks = engine.state, engine.ranks
     if why := ranks.share(checkpoint and _misfit(checkpoint, state)):
         raise InputError(f"the checkpoint is from another set-up ({why}); use a new run_dir")
     not_rewound, rest = ranks.share(checkpoint and (checkpoint.kept, checkpoint.rest))  # type: ignore[misc]
     state.load(is_kept, not_rewound)
     state.ema.adopt()
-    engine.history.restore(checkpoint.state if checkpoint else None)
+    restore(engine, checkpoint)
     _load_private_buffers(state.weights.module, rest, ranks.device)
     return not_rewound
+
+
+def restore(engine: Engine, checkpoint: Checkpoint | None) -> None:
+    """Only what a rollback rewinds."""
+    engine.history.restore(own_parts(engine.state, checkpoint) if checkpoint else None)
+
+
+def own_parts(state: TrainState, checkpoint: Checkpoint) -> Packed:
+    """Of each saved tensor, what this rank holds now, however the checkpoint was sharded."""
+    saved = checkpoint.state
+    shards = state.shards() | dict(_shards_of_moments(state, saved)) if state.weights.sharded else {}
+    return Packed(saved.skeleton, {name: part_of(tensor, shards.get(name)) for name, tensor in saved.tensors.items()})
+
+
+def _shards_of_moments(state: TrainState, saved: Packed) -> Iterator[tuple[str, Shard]]:
+    """A new optimizer has no state to show them, but what has its parameter's shape is sharded as that is."""
+    for objective in state.objectives:
+        for optimizer, own in zip(objective.optimizers, _saved_optimizers(saved, objective)):
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for number, moments in own["state"].items():
+                if shard := shard_of(parameters[number]):
+                    names = [slot.name for slot in moments.values() if isinstance(slot, Slot)]
+                    yield from ((name, shard) for name in names if saved.tensors[name].shape == shard.shape)
+
+
+def _saved_optimizers(saved: Packed, objective: Objective) -> list[dict[str, Any]]:
+    own = saved.skeleton[objective.key("optimizer")]
+    return own if isinstance(own, list) else [own]
+
+
+def _optimizer_names(state: TrainState) -> str:
+    named = {own.name: own.optimizer_name for own in state.objectives}
+    return named.get(None) or ", ".join(f"{named[name]} for {name}" for name in sorted(named, key=str))
 
 
 def _misfit(checkpoint: Checkpoint, state: TrainState) -> str | None:
@@ -56,11 +98,13 @@ def _misfit(checkpoint: Checkpoint, state: TrainState) -> str | None:
             return f"{name} is {tuple(parameter.shape)} in the model and {found} in the checkpoint"
     if extra := saved.keys() - state.weights.shared().keys():
         return f"the model has no {min(extra)}"
-    if checkpoint.kept["optimizer"] != (optimizer := state.objective.optimizer_name):
+    if checkpoint.kept["optimizer"] != (optimizer := _optimizer_names(state)):
         return f"it holds the state of {checkpoint.kept['optimizer']}, and the optimizer is {optimizer}"
-    groups = [len(group["params"]) for group in checkpoint.state.skeleton["optimizer"]["param_groups"]]
-    same = groups == [len(group["params"]) for group in state.objective.parameter_groups]
-    return None if same else "its optimizer holds other parameters"
+    for objective in state.objectives:
+        groups = [group for own in _saved_optimizers(checkpoint.state, objective) for group in own["param_groups"]]
+        if [len(own["params"]) for own in groups] != [len(own["params"]) for own in objective.parameter_groups]:
+            return "its optimizer holds other parameters"
+    return None
 
 
 def _load_private_buffers(model: torch.nn.Module, rest: dict[str, torch.Tensor], device: torch.device) -> None:

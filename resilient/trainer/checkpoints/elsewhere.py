@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from resilient.errors import InputError
 from resilient.run_folder import release_room
 from resilient.storage import cache_folder
 from resilient.trainer.checkpoints import files
+from resilient.trainer.checkpoints.writers import Writers
 
 
-def write(checkpoint: files.Checkpoint) -> Path | None:
+def write(checkpoint: files.Checkpoint, writers: Writers) -> Path | None:
     """Into the cache, or else the temporary folder, which may not outlast the job. None if neither has room."""
     for find_root in (cache_folder, tempfile.gettempdir):
         with suppress(OSError):
-            (root := Path(find_root())).mkdir(parents=True, exist_ok=True)
-            holder = Path(tempfile.mkdtemp(prefix=files.ELSEWHERE_PREFIX, dir=root))
+            holder = writers.on_first(partial(_make_holder, find_root))
             try:
-                files.write(checkpoint, folder := files.folder_of(holder, checkpoint.step))
+                writers.write_now(checkpoint, folder := files.folder_of(holder, checkpoint.step))
                 return folder
             except OSError:
-                shutil.rmtree(holder)
+                writers.on_first(partial(shutil.rmtree, holder))
     return None
+
+
+def _make_holder(find_root: Callable[[], Path | str]) -> Path:
+    (root := Path(find_root())).mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=files.ELSEWHERE_PREFIX, dir=root))
 
 
 def link(folder: Path, target: Path) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from resilient.guard.exceptions import describe
+from resilient.guard.state.registry import MODEL
 from resilient.storage import publish, write_chunks, write_tensors
 from resilient.trainer.checkpoints import frozen
 from resilient.trainer.checkpoints.files import Checkpoint
@@ -43,6 +44,7 @@ def write_final(
         for name, checkpoint in chosen.items():
             weights = checkpoint.weights(ema=name in ("ema", "best"))
             write_tensors(partial / f"{name}.safetensors", {k: t for k, t in weights.items() if k not in left_out})
+            del weights  # one set at a time
         if left_out:
             record = {"frozen": frozen.write(last.frozen_tensors(), run), "keys": left_out}
             write_chunks(partial / frozen.RECORD, [json.dumps(record).encode()])
@@ -66,8 +68,9 @@ def _save_pretrained(model: nn.Module, checkpoint: Checkpoint, folder: Path) -> 
     found = {prefix: part for prefix, part in _library_models(model) if any(k.startswith(prefix) for k in trained)}
     if not found:
         return False
-    raw, averaged = checkpoint.weights(), checkpoint.weights(ema=True)
-    cast = {id(t): t.to(raw[key].dtype) for key, t in averaged.items()}  # tied weights must stay one tensor
+    averaged = checkpoint.weights(ema=True)
+    types = {key: checkpoint.state.tensors[MODEL + name].dtype for key, name in checkpoint.keys.items()}
+    cast = {id(t): t.to(types.get(key, t.dtype)) for key, t in averaged.items()}  # tied weights must stay one tensor
     for prefix, part in found.items():
         weights = {key.removeprefix(prefix): cast[id(t)] for key, t in averaged.items() if key.startswith(prefix)}
         place = folder if len(found) == 1 else folder / prefix.rstrip(".")

@@ -7,20 +7,22 @@ manifest.json       the format version, the step, the validation score, a checks
 trusted             an empty file, added once healthy steps have followed
 
 Format 2 leaves the frozen weights out. Its manifest has the checksum of the file in the run's frozen/ that holds them.
-A checkpoint with none to leave out is written in format 1.
+Under FSDP it also leaves out the sharded tensors. Their parts are in shard-0.safetensors and so on, or if frozen
+in a file of frozen/ for each shard. A checkpoint with nothing to leave out is written in format 1.
 """
 
 from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from resilient.errors import InputError
@@ -28,6 +30,7 @@ from resilient.guard.state.registry import MODEL
 from resilient.packing import Packed, from_json, to_json
 from resilient.storage import checksum, publish, write_chunks, write_tensors
 from resilient.trainer.checkpoints import frozen
+from resilient.trainer.checkpoints.split import Split, whole
 
 FORMAT = 2
 ELSEWHERE_PREFIX = "resilient-checkpoint-"  # of the folder on another disk that holds one checkpoint
@@ -40,7 +43,7 @@ class Damaged(InputError):
 @dataclass
 class Checkpoint:
     step: int
-    state: Packed  # what a rollback rewinds, with frozen weights too
+    state: Packed  # what a rollback rewinds, with frozen weights too; a sharded tensor is a Split
     keys: dict[str, str]  # from a key of the model's state dict to its tensor's name
     rest: dict[str, torch.Tensor]  # entries of the state dict that belong to no shared tensor
     kept: dict[str, Any]  # what a rollback keeps
@@ -49,14 +52,38 @@ class Checkpoint:
     frozen: frozenset[str] = frozenset()  # the names of the model's tensors that are written apart
 
     def frozen_tensors(self) -> dict[str, torch.Tensor]:
-        return {name: self.state.tensors[MODEL + name] for name in self.frozen}
+        return {name: whole(self.state.tensors[MODEL + name]) for name in self.frozen}
 
     def weights(self, ema: bool = False) -> dict[str, torch.Tensor]:
-        """Keyed like the model's own `state_dict()`."""
+        """Keyed like the model's own `state_dict()`. Tied weights are one tensor."""
         tensors = self.state.tensors
-        raw = {key: tensors[MODEL + name] for key, name in self.keys.items()}
-        averaged = {key: tensors[f"ema/{name}"] for key, name in self.keys.items() if ema and f"ema/{name}" in tensors}
-        return {**raw, **averaged, **self.rest}
+        chosen = {
+            name: whole(tensors[f"ema/{name}" if ema and f"ema/{name}" in tensors else MODEL + name])
+            for name in set(self.keys.values())
+        }
+        return {**{key: chosen[name] for key, name in self.keys.items()}, **self.rest}
+
+    def splits(self) -> dict[str, Split]:
+        tensors: dict[str, Any] = self.state.tensors
+        return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Split)}
+
+    def shard(self, number: int | None) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """What goes into the checkpoint's folder and into frozen/, of one shard. None stands for the whole tensors."""
+        splits = self.splits()
+        if number is None:
+            tensors = {name: tensor for name, tensor in self.state.tensors.items() if name not in splits}
+        else:
+            tensors = {name: split.parts[number] for name, split in splits.items()}
+        apart = {name: tensors.pop(MODEL + name) for name in self.frozen if MODEL + name in tensors}
+        return tensors, apart
+
+
+class WrittenShard(NamedTuple):
+    """One that is on disk, and waits to be moved into its checkpoint."""
+
+    path: str
+    checksum: str
+    frozen: str | None
 
 
 def folder_of(run: Path, step: int, prefix: str = "") -> Path:
@@ -74,12 +101,21 @@ def _sealed(manifest: dict[str, Any]) -> dict[str, Any]:
     return {**body, "checksum": xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())}
 
 
-def write(checkpoint: Checkpoint, folder: Path) -> None:
-    """Under a hidden name until every byte is on disk."""
-    exported = {MODEL + name for name in (*checkpoint.keys.values(), *checkpoint.frozen)}
-    weights = {key: t for key, t in checkpoint.weights().items() if checkpoint.keys.get(key) not in checkpoint.frozen}
-    others = {name: tensor for name, tensor in checkpoint.state.tensors.items() if name not in exported}
+def write_shard(checkpoint: Checkpoint, number: int, path: Path, run: Path) -> WrittenShard:
+    tensors, apart = checkpoint.shard(number)
+    return WrittenShard(str(path), write_tensors(path, tensors), frozen.write(apart, run) if apart else None)
+
+
+def write(checkpoint: Checkpoint, folder: Path, later_shards: Callable[[], list[WrittenShard]] = list) -> None:
+    """Under a hidden name until every byte is on disk. `later_shards` waits for those that other ranks write."""
+    (others, apart), splits = checkpoint.shard(None), checkpoint.splits()
+    weights = {key: others[MODEL + name] for key, name in checkpoint.keys.items() if MODEL + name in others}
+    weights |= checkpoint.rest
+    for name in checkpoint.keys.values():
+        others.pop(MODEL + name, None)
     record = {"state": checkpoint.state.skeleton, "keys": checkpoint.keys, "kept": checkpoint.kept}
+    if splits:
+        record["split_along"] = {name: split.dim for name, split in splits.items()}
     partial = folder.with_name(f".{folder.name}.partial")
     replaced = folder.with_name(f".{folder.name}.partial-replaced")
     shutil.rmtree(partial, ignore_errors=True)
@@ -91,8 +127,16 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
             "state.safetensors": write_tensors(partial / "state.safetensors", others),
         }
         manifest: dict[str, Any] = {"format": 1, "step": checkpoint.step, "score": checkpoint.score, "files": files}
-        if checkpoint.frozen:
-            manifest |= {"format": 2, "frozen": frozen.write(checkpoint.frozen_tensors(), folder.parent)}
+        if apart:
+            manifest |= {"format": 2, "frozen": frozen.write(apart, folder.parent)}
+        if splits:
+            count = len(next(iter(splits.values())).parts)
+            shards = [write_shard(checkpoint, n, partial / _shard_file(n), folder.parent) for n in range(count)]
+            shards += later_shards()
+            for number, shard in enumerate(shards):
+                Path(shard.path).rename(partial / _shard_file(number))
+                files[_shard_file(number)] = shard.checksum
+            manifest |= {"format": 2, "shards": [{"frozen": shard.frozen} for shard in shards]}
         write_chunks(partial / "manifest.json", [json.dumps(_sealed(manifest), indent=1).encode()])
         if checkpoint.trusted or is_trusted(folder):
             (partial / "trusted").touch()
@@ -104,6 +148,10 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
             replaced.rename(folder)
         delete(partial)
         delete(replaced)
+
+
+def _shard_file(number: int) -> str:
+    return f"shard-{number}.safetensors"
 
 
 def lies_elsewhere(folder: Path) -> bool:
@@ -143,17 +191,30 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path, other_run: Path | None = None) -> Checkpoint:
-    """`other_run` may hold the same frozen weights."""
-    manifest = read_manifest(folder)
-    for name in ("state.json", "model.safetensors", "state.safetensors"):
+def read(folder: Path, other_run: Path | None = None, verify: slice = slice(None)) -> Checkpoint:
+    """The files are mapped, so only what is used is read. `other_run` may hold the same frozen weights.
+
+    Ranks that read together may share out the files whose checksums they `verify`.
+    """
+    manifest, other_runs = read_manifest(folder), [other_run] if other_run else []
+    shard_files = [_shard_file(number) for number in range(len(manifest.get("shards", ())))]
+    names = [*shard_files, "model.safetensors", "state.safetensors"]
+    for name in ("state.json", *names[verify]):
         if not (folder / name).is_file() or checksum(folder / name) != manifest["files"][name]:
             raise Damaged(f"{folder} is damaged: {name} is missing or does not match its checksum")
     record = from_json(json.loads((folder / "state.json").read_bytes()))
-    weights, keys = load_file(folder / "model.safetensors"), record["keys"]
-    apart = read_frozen(folder, manifest["frozen"], [other_run] if other_run else []) if "frozen" in manifest else {}
-    own = {name: weights[key] for key, name in keys.items() if name not in apart}
-    tensors = {MODEL + name: tensor for name, tensor in (own | apart).items()} | load_file(folder / "state.safetensors")
+    *shards, weights, tensors = (_map(folder / name, folder) for name in names)
+    keys, digests, apart = record["keys"], frozen.named_in(manifest), set[str]()
+    tensors |= {MODEL + name: weights[key] for key, name in keys.items() if key in weights}
+    for own, entry in zip([tensors, *shards], [manifest, *manifest.get("shards", ())]):
+        if digest := entry.get("frozen"):
+            found = read_frozen(folder, digest, other_runs, digest in digests[verify])
+            own |= {MODEL + name: tensor for name, tensor in found.items()}
+            apart |= found.keys()
+    for name, dim in record.get("split_along", {}).items():
+        if not all(name in shard for shard in shards):
+            raise Damaged(f"{folder} is damaged: a shard lacks {name}")
+        tensors[name] = Split(dim, [shard[name] for shard in shards])
     rest = {key: tensor for key, tensor in weights.items() if key not in keys}
     state = Packed(record["state"], tensors)
     return Checkpoint(
@@ -161,11 +222,20 @@ def read(folder: Path, other_run: Path | None = None) -> Checkpoint:
     )
 
 
-def read_frozen(folder: Path, digest: object, other_runs: Sequence[Path] = ()) -> dict[str, torch.Tensor]:
+def _map(path: Path, folder: Path) -> dict[str, Any]:
+    try:
+        return load_file(path)
+    except (FileNotFoundError, SafetensorError) as error:
+        raise Damaged(f"{folder} is damaged: {path.name} is missing or cannot be read") from error
+
+
+def read_frozen(
+    folder: Path, digest: object, other_runs: Sequence[Path] = (), verify: bool = True
+) -> dict[str, torch.Tensor]:
     """Those that a checkpoint or a final/ names. The folder may be a link."""
-    if (path := frozen.find(digest, [folder.resolve().parent, folder.absolute().parent, *other_runs])) is None:
+    if (path := frozen.find(digest, [folder.resolve().parent, folder.absolute().parent, *other_runs], verify)) is None:
         raise Damaged(
             f"{folder} is damaged: its frozen weights, {frozen.FOLDER}/{digest}.safetensors beside it, are missing or "
             "do not match their checksum"
         )
-    return load_file(path)
+    return _map(path, folder)

@@ -91,6 +91,8 @@ def take_weights(recipe: Recipe, typed: str) -> None:
 
 
 def _read(source: Path) -> Tensors:
+    if source.name == "model.safetensors" and read_json(source.parent / "manifest.json").get("shards"):
+        return read_weights(source.parent, "model")  # the file holds only what was not sharded
     if source.is_file():
         return read_file(source)
     if source.name == "final" and (source / "ema.safetensors").exists():

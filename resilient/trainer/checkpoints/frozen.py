@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,12 +27,17 @@ def worth_sharing(frozen: Mapping[str, torch.Tensor], model: Mapping[str, torch.
     return size(frozen) > WORTH_SHARING * size(model)
 
 
-def find(digest: object, runs: Iterable[Path]) -> Path | None:
-    """The file with that checksum, if one of the runs has it whole."""
+def find(digest: object, runs: Iterable[Path], verify: bool = True) -> Path | None:
+    """The file with that checksum, if one of the runs has it whole. Without `verify`, an only one is taken on trust."""
     if not isinstance(digest, str) or not CHECKSUM.fullmatch(digest):
         return None
-    paths = dict.fromkeys(_path(run.resolve(), digest) for run in runs)
-    return next((path for path in paths if path.is_file() and checksum(path) == digest), None)
+    paths = [path for path in dict.fromkeys(_path(run.resolve(), digest) for run in runs) if path.is_file()]
+    return next((path for path in paths if (len(paths) == 1 and not verify) or checksum(path) == digest), None)
+
+
+def named_in(record: Mapping[str, Any]) -> list[str]:
+    """The checksums in a checkpoint's manifest, or in the record of a final/."""
+    return [own["frozen"] for own in (record, *record.get("shards", ())) if own.get("frozen")]
 
 
 def write(tensors: Mapping[str, torch.Tensor], run: Path, only_as: str | None = None) -> str:
@@ -39,7 +46,7 @@ def write(tensors: Mapping[str, torch.Tensor], run: Path, only_as: str | None = 
     digest = checksum_of_tensors(ordered)
     if only_as not in (None, digest) or find(digest, [run]):
         return digest
-    partial = run / ".frozen.partial"
+    partial = run / f".frozen.partial-{uuid.uuid4().hex}"  # several ranks may be writing
     try:
         (run / FOLDER).mkdir(exist_ok=True)
         digest = write_tensors(partial, ordered)
@@ -54,7 +61,7 @@ def prune(run: Path) -> None:
     if not (paths := list((run / FOLDER).glob("*.safetensors"))):
         return
     records = [read_json(path) for name in ("manifest.json", RECORD) for path in run.glob(f"*/{name}")]
-    named = [record.get("frozen") for record in records]
+    named = [digest for record in records for digest in named_in(record)]
     for path in paths:
         if all(records) and CHECKSUM.fullmatch(path.stem) and path.stem not in named:
             with suppress(OSError):

@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 from resilient.errors import InputError, TrainingStopped
 from resilient.guard.engine import Engine
 from resilient.guard.events import Failure
+from resilient.guard.shards import is_sharded
+from resilient.guard.state.snapshots import Snapshot
 from resilient.recipe import Recipe
 from resilient.run_folder import release_room, run_of
 from resilient.trainer.checkpoints import contents, elsewhere, files, frozen, meaning
@@ -20,6 +22,7 @@ from resilient.trainer.checkpoints.export import write_final
 from resilient.trainer.checkpoints.files import Checkpoint
 from resilient.trainer.checkpoints.origin import Origin
 from resilient.trainer.checkpoints.store import CheckpointStore
+from resilient.trainer.checkpoints.writers import Writers
 from resilient.trainer.data.quarantine import read_entries
 from resilient.trainer.data.stream import Stream
 from resilient.trainer.settings import Job
@@ -40,10 +43,12 @@ class CheckpointManager:
         self.ranks, runner = engine.ranks, job.settings.runner
         self._model, self._stopping, self._selection = recipe.model, stopping, stopping.selection
         trust = engine.history.snapshots.trust
-        self.store = CheckpointStore(job.folder, runner.keep_checkpoints, trust, self._selection.sign)
+        self.is_writer = engine.strategy.keeps_snapshots  # the first rank, or under FSDP every rank
+        self._writers = Writers(self.ranks, runner.shard_size) if engine.state.weights.sharded else Writers()
+        self.store = CheckpointStore(job.folder, runner.keep_checkpoints, trust, self._selection.sign, self._writers)
         asked = job.settings.resume_from_checkpoint
         self._origin = None if asked in (None, "latest") else Origin(str(asked))
-        self._origin_record: dict[str, Any] = {"origin": None}  # on the first rank
+        self._origin_record: dict[str, Any] = {"origin": None}  # on the writers
         self._signalled, options = signalled, job.settings.recovery
         self._wait_s, self._waited_s = min(options.disk_wait_s, options.slow_timeout_s), 0.0
         self._holds_live_tensors = False  # the last checkpoint, if there was no room for a snapshot
@@ -55,7 +60,7 @@ class CheckpointManager:
     def resume(self, last_attempt: int) -> None:
         """Load the checkpoint to go on from, if there is one, and what the run has learnt since."""
         engine, ranks, step = self.engine, self.ranks, 0
-        checkpoint, own = self._find() if ranks.first else (None, False)
+        checkpoint, own = self._find() if self.is_writer else (None, False)
         self._selection.load_state_dict(ranks.share(checkpoint.kept.get("selection", {}) if checkpoint else {}))
         if refusal := ranks.share(checkpoint and self._refusal(checkpoint, own)):
             raise InputError(refusal)
@@ -73,7 +78,8 @@ class CheckpointManager:
         if ranks.first:
             for later in [other for other in files.steps_in(self.folder) if other > step]:
                 self.store.set_aside(later, "replaced")
-            engine.history.snapshots.on_disk = self.store.trusted_before
+        if self.is_writer:
+            engine.history.snapshots.on_disk = self._trusted_before
         entries, attempt = ranks.share(
             (read_entries(self.folder / "quarantine.tsv") if ranks.first else [], last_attempt)
         )
@@ -81,6 +87,12 @@ class CheckpointManager:
         self.stream.rollbacks = engine.state.counters.rollbacks
         if stale := self.stream.quarantine.adopt(entries, self.stream.size):
             log.warning("%d quarantined samples are no longer at their index, and were let go", stale)
+
+    def _trusted_before(self, step: int) -> Snapshot | None:
+        if (found := self.store.trusted_before(step)) is None:
+            return None
+        parts = contents.own_parts(self.engine.state, found)
+        return Snapshot(found.step, parts, self.store.trust.probation(passed=True))
 
     def _refusal(self, checkpoint: Checkpoint, own: bool) -> str | None:
         """Why the run must not go on from `checkpoint`."""
@@ -113,7 +125,7 @@ class CheckpointManager:
         if origin is None or origin.path == self.folder:
             self._origin_record = origin.record(None) if origin else self._origin_record
             return own, True
-        if own and origin.was_used(self.folder, own.kept):
+        if own and self._writers.share(origin.was_used(self.folder, own.kept)):
             if str(origin.path) != own.kept["origin"]:
                 log.warning(
                     "This run started from %s, which resume_from_checkpoint is taken to mean, so it goes on from its "
@@ -121,18 +133,25 @@ class CheckpointManager:
                 )  # fmt: skip
             self._origin_record = origin.record(own.kept.get("origin_weights"))
             return own, True
-        checkpoint, weights = origin.read(self.folder)
+        checkpoint, weights = origin.read(self.folder, self._writers)
         self._origin_record = origin.record(weights)
         return checkpoint, False
 
     def _mend_frozen(self) -> None:
         """If the file of frozen weights is lost or damaged, the recipe may have just built the very same ones."""
+        weights, rank = self.engine.state.weights, self.ranks.rank
+        unmoved = weights.frozen()
+        parts = {name: unmoved.pop(name) for name in list(unmoved) if is_sharded(weights.parameters[name])}
         own = [files.folder_of(self.folder, step) for step in files.steps_in(self.folder)]
         for folder in own[:1] + (self._origin.folders()[:1] if self._origin else []):
             with suppress(InputError, OSError):
-                digest = files.read_manifest(folder).get("frozen")
-                if digest and not frozen.find(digest, [folder.resolve().parent, self.folder]):
-                    frozen.write(self.engine.state.weights.frozen(), self.folder, only_as=digest)
+                manifest = files.read_manifest(folder)
+                entries = [(manifest, unmoved)] if self.ranks.first else []
+                entries += [(shard, parts) for shard in manifest.get("shards", [])[rank : rank + 1]]
+                for entry, tensors in entries:
+                    digest = entry.get("frozen")
+                    if digest and not frozen.find(digest, [folder.resolve().parent, self.folder]):
+                        frozen.write(tensors, self.folder, only_as=digest)
 
     def begin(self) -> None:
         """Make the starting state the first one to go back to, in memory and on disk."""
@@ -141,8 +160,8 @@ class CheckpointManager:
             self.save(now=True, trusted=self._trusted)
 
     def save(self, score: float | None = None, now: bool = False, trusted: bool = False) -> Checkpoint | None:
-        """The checkpoint, on the first rank. Unless `now`, it is written after the next healthy update."""
-        if self.ranks.first:
+        """The checkpoint, on the writers. Unless `now`, it is written after the next healthy update."""
+        if self.is_writer:
             self.store.wait()  # one write at a time bounds the memory that is lent
         own: dict[str, Any] = {"stream": self.stream.state_dict(), "batch": self._batch, **self._origin_record}
         own |= {"metrics": dict(self.metrics), "selection": self._selection.state_dict()}
@@ -157,11 +176,15 @@ class CheckpointManager:
         return checkpoint
 
     def save_at_end(self, score: float | None) -> Checkpoint | None:
-        """The checkpoint, on the first rank. If it cannot be written, there may still be room for `export`."""
+        """The checkpoint, on the writers. If it cannot be written, there may still be room for `export`."""
         checkpoint = self.save(score, now=True, trusted=True)
         unwritten = self._ensure_written(checkpoint)
-        if checkpoint and self._holds_live_tensors:  # the test may load the best weights into them
-            return deepcopy(checkpoint) if unwritten else files.read(files.folder_of(self.folder, checkpoint.step))
+        sharded = self.engine.state.weights.sharded
+        if sharded and unwritten:  # the shards come together only on disk
+            self._stop(f"the last checkpoint could not be written ({unwritten})")
+        if checkpoint and (sharded or self._holds_live_tensors):  # the test may load the best weights into live ones
+            folder = files.folder_of(self.folder, checkpoint.step)
+            return deepcopy(checkpoint) if unwritten else self._writers.read(folder)
         return checkpoint
 
     def save_after_signal(self) -> None:
@@ -170,16 +193,19 @@ class CheckpointManager:
 
     def save_after_stop(self) -> None:
         engine = self.engine
+        if self.is_writer:
+            self.store.wait()
         if engine.rewound_to == engine.state.step and not self.disk_full and not engine.history.find_damage():
             engine.refill_budgets()
             self._ensure_written(self.save(now=True, trusted=True))
 
     def export(self, last: Checkpoint | None, best: Checkpoint | None) -> None:
         def write(checkpoint: Checkpoint) -> None:
-            self.store.wait()
             write_final(self.folder, self._model, checkpoint, best, self.engine.events.warn)
 
-        if reason := self._retry("final/", last, write):
+        if self.is_writer:
+            self.store.wait()
+        if reason := self._retry("final/", last if self.ranks.first else None, write):
             self._stop(f"final/ could not be written ({reason})")
         if self.ranks.first:
             elsewhere.bring_back(self.folder)
@@ -188,7 +214,7 @@ class CheckpointManager:
         return self._retry(f"checkpoint-{self.engine.state.step}", checkpoint, self.store.ensure_written)
 
     def _retry(self, name: str, checkpoint: Checkpoint | None, write: Callable[[Checkpoint], None]) -> str | None:
-        """Write on the first rank until it works or the time is used up. Returns the reason if it never worked."""
+        """Write where there is a checkpoint, until it works or the time is used up. The reason, if it never worked."""
         announced = False
         while True:
             started, reason = time.monotonic(), None

@@ -8,6 +8,7 @@ from typing import Any
 
 from resilient.errors import InputError
 from resilient.trainer.checkpoints import files
+from resilient.trainer.checkpoints.writers import Writers
 
 
 class Origin:
@@ -26,11 +27,12 @@ class Origin:
         if not (self.path / "manifest.json").exists() and not files.steps_in(self.path):
             raise InputError(f"resume_from_checkpoint={self.typed} is neither a checkpoint nor a run that has one")
 
-    def read(self, run: Path) -> tuple[files.Checkpoint, str | None]:
+    def read(self, run: Path | None = None, writers: Writers | None = None) -> tuple[files.Checkpoint, str | None]:
         """The checkpoint, and the checksum by which its weights can be recognised at another path."""
-        self.check()
-        folder = self.folders()[0]
-        return files.read(folder, run), _weights_checksum(folder)
+        writers = writers or Writers()
+        writers.on_first(self.check)
+        folder = writers.on_first(lambda: self.folders()[0])
+        return writers.read(folder, run), _weights_checksum(folder)
 
     def record(self, weights: str | None) -> dict[str, Any]:
         """What the run's own checkpoints keep. Those of version 0.1.0 have only the first key."""
@@ -59,5 +61,6 @@ class Origin:
 
 def _weights_checksum(folder: Path) -> str | None:
     with suppress(InputError):
-        return files.read_manifest(folder)["files"]["model.safetensors"]
+        checksums = files.read_manifest(folder)["files"]
+        return checksums.get("shard-0.safetensors", checksums["model.safetensors"])
     return None

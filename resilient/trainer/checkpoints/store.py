@@ -1,4 +1,4 @@
-"""When checkpoints are written, trusted and pruned. It runs on the first rank, and writes in the background."""
+"""When checkpoints are written, trusted and pruned. They are written in the background."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from resilient.run_folder import set_aside
 from resilient.storage import optional_write
 from resilient.trainer.checkpoints import elsewhere, files, frozen
 from resilient.trainer.checkpoints.files import Checkpoint, Damaged
+from resilient.trainer.checkpoints.writers import Writers
 
 log = logging.getLogger("resilient")
 
@@ -27,11 +29,15 @@ class _Offer(NamedTuple):
 
 
 class CheckpointStore:
-    """Owns the run's checkpoint folders. One is written after one healthy update, and trusted as a snapshot is."""
+    """Owns the run's checkpoint folders. One is written after one healthy update, and trusted as a snapshot is.
 
-    def __init__(self, run: Path, keep: int, trust: Trust, sign: float = 1.0) -> None:
+    Each of the `writers` has a store, and they call the same methods in the same order. The first tends the folders.
+    """
+
+    def __init__(self, run: Path, keep: int, trust: Trust, sign: float = 1.0, writers: Writers | None = None) -> None:
         """The best score is the lowest, once multiplied by `sign`."""
         self.run, self.keep, self.trust, self._sign = run, keep, trust, sign
+        self.writers = writers or Writers()
         self.longest_save_s = 0.0
         self._waiting: _Offer | None = None
         self._on_probation: dict[int, Probation] = {}  # by step
@@ -42,6 +48,9 @@ class CheckpointStore:
 
     def open(self) -> None:
         """Take stock of what an earlier process left."""
+        self.writers.on_first(self._take_stock)
+
+    def _take_stock(self) -> None:
         for leftover in self.run.glob(".*.partial*"):
             files.delete(leftover)
         elsewhere.bring_back(self.run)
@@ -56,7 +65,8 @@ class CheckpointStore:
 
     def set_aside(self, step: int, word: str) -> None:
         """Out of the run's history, but not deleted."""
-        set_aside(files.folder_of(self.run, step), word)
+        if self.writers.first:
+            set_aside(files.folder_of(self.run, step), word)
         self._forget(step)
 
     def _forget(self, step: int) -> None:
@@ -66,9 +76,9 @@ class CheckpointStore:
     def newest(self, steps: list[int]) -> Checkpoint | None:
         """The first of `steps` that is whole. Damaged ones on the way are named and set aside, if one is."""
         damaged = []
-        for step in steps:
+        for step in self.writers.share(steps):
             try:
-                found = files.read(files.folder_of(self.run, step))
+                found = self.writers.read(files.folder_of(self.run, step))
             except Damaged as error:
                 log.warning("%s; trying the one before it", error)
                 damaged.append(step)
@@ -80,16 +90,15 @@ class CheckpointStore:
 
     def resume_point(self) -> Checkpoint | None:
         steps, started = files.steps_in(self.run), time.monotonic()
-        if (found := self.newest(steps)) is None and steps:
+        if (found := self.newest(steps)) is None and self.writers.share(steps):
             raise InputError(f"every checkpoint in {self.run} is damaged; restore one, or use another run_dir")
         self.longest_save_s = time.monotonic() - started  # the best guess until one has been written
         return found
 
-    def trusted_before(self, step: int) -> Snapshot | None:
+    def trusted_before(self, step: int) -> Checkpoint | None:
         self.wait()
         steps = [s for s in files.steps_in(self.run) if s < step and files.is_trusted(files.folder_of(self.run, s))]
-        found = self.newest(steps)
-        return Snapshot(found.step, found.state, self.trust.probation(passed=True)) if found else None
+        return self.newest(steps)
 
     def beats_all(self, score: float) -> bool:
         return all(self._sign * score < self._sign * other for other in self._scores.values())
@@ -123,14 +132,15 @@ class CheckpointStore:
         if checkpoint.score is not None:
             self._scores[checkpoint.step] = checkpoint.score
         self._on_probation[checkpoint.step] = probation
+        write_own_part = self.writers.writing(checkpoint, folder := files.folder_of(self.run, checkpoint.step))
 
         def write() -> None:
             started = time.monotonic()
             try:
                 if source:
                     source.wait()
-                with optional_write(folder := files.folder_of(self.run, checkpoint.step)):
-                    files.write(checkpoint, folder)
+                with optional_write(folder):
+                    write_own_part()
             finally:
                 self.longest_save_s = max(self.longest_save_s, time.monotonic() - started)
                 if source:
@@ -143,18 +153,18 @@ class CheckpointStore:
     def ensure_written(self, checkpoint: Checkpoint) -> None:
         """For the last checkpoint of a process, after `offer`. Raises OSError if the run folder does not lead to it."""
         self.wait()
-        if (folder := files.folder_of(self.run, checkpoint.step)).exists():
+        if self.writers.on_first((folder := files.folder_of(self.run, checkpoint.step)).exists):
             return
         if self.unlinked is None:
             try:
-                files.write(checkpoint, folder)
+                self.writers.write_now(checkpoint, folder)
                 return
             except OSError:
-                if (target := elsewhere.write(checkpoint)) is None:
+                if (target := elsewhere.write(checkpoint, self.writers)) is None:
                     raise
             self.unlinked = target
             log.warning("%s was saved in %s instead", folder.name, target.parent)
-        elsewhere.link(folder, self.unlinked)
+        self.writers.on_first(partial(elsewhere.link, folder, self.unlinked))
         self.unlinked = None
 
     def advance(self) -> None:
@@ -172,6 +182,7 @@ class CheckpointStore:
         for step in steps:
             del self._on_probation[step]
         scores = {step: self._sign * score for step, score in self._scores.items()}
+        write_follows = self._waiting is not None  # another rank's frozen file may then be there before its manifest
 
         def mark_and_prune() -> None:
             for folder in [files.folder_of(self.run, step) for step in steps]:
@@ -187,9 +198,11 @@ class CheckpointStore:
             for step in files.steps_in(self.run, "abandoned-"):
                 if trusted and step <= trusted[0]:
                     self._remove(step, "abandoned-")
-            frozen.prune(self.run)
+            if not write_follows:
+                frozen.prune(self.run)
 
-        self._submit(mark_and_prune)
+        if self.writers.first:
+            self._submit(mark_and_prune)
 
     def _remove(self, step: int, prefix: str = "") -> None:
         with optional_write(f"the removal of {prefix}checkpoint-{step}"):
@@ -203,20 +216,25 @@ class CheckpointStore:
         for later in sorted({*files.steps_in(self.run), *self._scores, *self._on_probation}, reverse=True):
             if later <= step:
                 break
-            if files.is_trusted(folder := files.folder_of(self.run, later)):
-                with optional_write(abandoned := files.folder_of(self.run, later, "abandoned-")):
-                    files.remove(abandoned)
-                    folder.rename(abandoned)
-            self._remove(later)
+            if self.writers.first:
+                self._abandon(later)
             self._forget(later)
+
+    def _abandon(self, step: int) -> None:
+        if files.is_trusted(folder := files.folder_of(self.run, step)):
+            with optional_write(abandoned := files.folder_of(self.run, step, "abandoned-")):
+                files.remove(abandoned)
+                folder.rename(abandoned)
+        self._remove(step)
 
     def _submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(self._writer.submit(job))
 
     def wait(self) -> None:
         jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            job.result()
+        self.writers.first_last(lambda: [job.result() for job in jobs])
 
     def close(self) -> None:
+        """Not collective."""
+        self.writers.close()
         self._writer.shutdown()

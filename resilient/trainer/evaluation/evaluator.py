@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from resilient.errors import InputError
 from resilient.guard import rng
 from resilient.guard.engine import Engine
 from resilient.guard.exceptions import describe
+from resilient.guard.ranks import raise_if_peer_lost
 from resilient.guard.sticky_errors import raise_if_sticky
 from resilient.recipe import Recipe
 from resilient.storage import RowLog
@@ -35,7 +38,7 @@ class Evaluator:
         self._latest: tuple[tuple[int, int], Scores] | None = None  # at an attempt and a step
         self.job, self.recipe, self.state, self.tracker = job, recipe, engine.state, tracker
         self.ranks, self.metrics, self.engine = engine.ranks, metrics, engine
-        self.validator = Validator(recipe, job, waiter, self.state.precision)
+        self.validator = Validator(recipe, job, waiter, self.state.precision, engine.strategy.own_forwards)
         self.rows = RowLog(job.folder / "validation.jsonl") if self.ranks.first else None
 
     def validate(self) -> Scores:
@@ -46,7 +49,7 @@ class Evaluator:
         scores = Scores() if self.recipe.val_data is None else self.measure(self.recipe.val_data, "val")
         if scores.sums and self.recipe.select_by not in (*scores.sums, *self._may_lack):
             raise InputError(f"select_by={self.recipe.select_by} is not among the metrics {', '.join(scores.sums)}")
-        if scores.complete and self.ranks.first:
+        if scores.complete:
             self._preview()
         self._latest = (now, scores) if scores.complete else None
         return scores
@@ -77,25 +80,39 @@ class Evaluator:
         return scores
 
     def write_results(self) -> None:
-        if self.recipe.results:
-            try:
-                with self.state.ema.applied(), evaluating(self.recipe.model):
-                    tables = self.recipe.results(self.recipe.model)
-                for name, table in tables.items():
-                    write_table(self.job.folder, name, table)
-            except Exception as error:
-                raise_if_sticky(error)
-                log.warning("the recipe's results could not be written (%s)", describe(error), exc_info=True)
+        """Collective."""
+
+        def write(tables: dict[str, Any]) -> None:
+            for name, table in tables.items():
+                write_table(self.job.folder, name, table)
+
+        self._on_the_first_rank(self.recipe.results, write, "the recipe's results could not be written (%s)")
 
     def _preview(self) -> None:
-        media: Any = {}
-        if self.recipe.preview:
+        write = partial(write_media, self.job.folder, self.state.step)
+        media = self._on_the_first_rank(
+            self.recipe.preview, write, "the recipe's preview failed (%s); training goes on"
+        )
+        if self.ranks.first:
+            self.tracker.media(self.state.counters.attempt, media)
+
+    def _on_the_first_rank(
+        self, make: Callable[[Any], Any] | None, write: Callable[[dict[str, Any]], None], warning: str
+    ) -> dict[str, Any]:
+        """What one of the recipe's functions makes of the EMA. Collective, since the other ranks lend their shards."""
+        made: dict[str, Any] = {}
+        if make is None:
+            return made
+        with self.state.ema.applied(), self.engine.strategy.own_forwards() as own_forward:
+            if not self.ranks.first:
+                return made
             rng.seed(self.job.settings.seed, self.ranks.device)
             try:
-                with self.state.ema.applied(), evaluating(self.recipe.model):
-                    media = dict(self.recipe.preview(self.recipe.model))
-                write_media(self.job.folder, self.state.step, media)
+                with own_forward(False), evaluating(self.recipe.model):
+                    made = dict(make(self.recipe.model))
+                write(made)
             except Exception as error:
                 raise_if_sticky(error)
-                log.warning("the recipe's preview failed (%s); training goes on", describe(error), exc_info=True)
-        self.tracker.media(self.state.counters.attempt, media)
+                raise_if_peer_lost(error)
+                log.warning(warning, describe(error), exc_info=True)
+        return made

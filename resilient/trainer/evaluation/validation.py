@@ -6,8 +6,8 @@ import itertools
 import logging
 import math
 import traceback
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -17,13 +17,16 @@ from torch import nn
 from resilient.guard import rng
 from resilient.guard.exceptions import FailedElsewhere, describe, is_out_of_memory
 from resilient.guard.precision import Precision
+from resilient.guard.ranks import raise_if_peer_lost
 from resilient.guard.sticky_errors import raise_if_sticky
+from resilient.guard.strategy import OwnForward
 from resilient.recipe import Recipe
 from resilient.trainer.data.iterable import Pass, PassHistory, assemble
 from resilient.trainer.data.loading import Loaded, Reader, Request, is_iterable, to_device
 from resilient.trainer.data.outages import PatientLoader
 from resilient.trainer.data.supervision import Loader
 from resilient.trainer.data.waiting import GaveUp, Waited, Waiter
+from resilient.trainer.losses import as_sums
 from resilient.trainer.settings import Job
 
 log = logging.getLogger("resilient")
@@ -84,7 +87,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class Validator:
     """Owns a loader for each held-out set, which remembers the samples that cannot be read."""
 
-    def __init__(self, recipe: Recipe, job: Job, waiter: Waiter, precision: Precision) -> None:
+    def __init__(
+        self, recipe: Recipe, job: Job, waiter: Waiter, precision: Precision,
+        own_forwards: Callable[[], AbstractContextManager[OwnForward]] = lambda: nullcontext(lambda _: nullcontext()),
+    ) -> None:  # fmt: skip
+        """`own_forwards` is the strategy's."""
+        self._own_forwards = own_forwards
         self.recipe, self.runner, self.seed, self.folder = recipe, job.settings.runner, job.settings.seed, job.folder
         self.waiter, self.ranks, self.precision = waiter, waiter.ranks, precision
         self._batch_size = self.runner.eval_batch_size or self.runner.train_batch_size
@@ -95,18 +103,18 @@ class Validator:
     def run(self, dataset: Any, split: str) -> Scores:
         """Collective. The batches are the same for any number of ranks, and are dealt out without padding."""
         own, source = Scores(), self._source(dataset, split)
-        try:
+        with self._own_forwards() as self._own_forward, suppress(GaveUp):
+            own.complete = False
             with evaluating(self.recipe.model), closing(self._batches(source)) as batches:
                 for loaded in batches:
                     if self.waiter.signalled():
-                        own.complete = False
                         break
                     self.ranks.heartbeats += 1
                     own.add(self._score(source, loaded))
                     if own.raised >= SURELY_A_BUG and not own.counted:
                         self._raise()
-        except GaveUp:
-            own.complete = False
+                else:
+                    own.complete = True
         source.loader.close_spare()
         own.waits = self.waiter.take_ended()
         self.waiter.agree()
@@ -153,7 +161,7 @@ class Validator:
         scores, seed = Scores(left_out=list(loaded.failures)), loaded.request.seed
         if not loaded.indices:
             return scores
-        whole = self._measure(loaded.data, len(loaded.indices), seed, self.precision.name)
+        whole = self._measure(loaded.data, len(loaded.indices), seed, self.precision.name, together=True)
         if isinstance(whole, Scores):
             scores.add(whole)
             return scores
@@ -180,16 +188,18 @@ class Validator:
                 scores.left_out.append((part[0][0], result.reason))
                 scores.raised += result.kind == "raised"
 
-    def _measure(self, batch: Any, size: int, seed: int, mode: str) -> Scores | _Failed:
+    def _measure(self, batch: Any, size: int, seed: int, mode: str, together: bool = False) -> Scores | _Failed:
+        """A part of a failed batch runs apart from the other ranks, since a collective would spread its NaN."""
         rng.seed(seed, self.ranks.device)
         try:
-            with self.precision.context(mode):
+            with self._own_forward(together), self.precision.context(mode):
                 result = (self.recipe.evaluate or self.recipe.loss)(
                     self.recipe.model, to_device(batch, self.ranks.device)
                 )
-            sums = _as_sums(result, size)
+            sums = as_sums(result, size)
         except Exception as error:
             raise_if_sticky(error)
+            raise_if_peer_lost(error)
             traceback.clear_frames(error.__traceback__)
             if is_out_of_memory(error):
                 return _Failed(describe(error), "memory")
@@ -198,17 +208,3 @@ class Validator:
             return _Failed(describe(error), "raised")
         finite = all(math.isfinite(total + count) for total, count in sums.values())
         return Scores(sums, size) if finite else _Failed("a non-finite metric", "non-finite")
-
-
-def _as_sums(result: Any, size: int) -> Sums:
-    sums = {}
-    for name, value in (result if isinstance(result, Mapping) else {"loss": result}).items():
-        if isinstance(value, tuple) and len(value) == 2 and all(map(_is_number, value)):
-            sums[name] = float(value[0]), float(value[1])
-        elif _is_number(value):
-            sums[name] = float(value) * size, float(size)
-    return sums
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) or math.prod(getattr(value, "shape", (0,))) == 1
