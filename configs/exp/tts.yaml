@@ -6,6 +6,14 @@ recipe:
   data: null  # null: the synthetic corpus
   val_data: null  # null: val_share of the data is held out
   test_data: null
+  # Reading. What is null is worked out from the file, or asked for if the file is ambiguous.
+  audio_column: null
+  text_column: null
+  start_column: null
+  end_column: null
+  duration_column: null
+  ignore_columns: null
+  time_unit: null  # s, ms or samples
   val_share: 0.05
   max_seconds: 60.0
   cache_features: true
@@ -14,6 +22,10 @@ recipe:
   hop_length: 256
   n_mels: 80
   f_max: 8000.0
+  phonemes: null  # null: the model reads letters
+  spell_numbers: false
+  select_by: mcd
+  model: transformer
   reduction: 4
   width: 96
   heads: 2

@@ -6,6 +6,7 @@ recipe:
   n_fft: 1024
   hop_length: 256
   n_mels: 80
+  select_by: mel  # mcd would speak 500 sentences, step by step, at each validation
   reduction: 2
   width: 512
   heads: 8

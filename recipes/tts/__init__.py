@@ -1,4 +1,4 @@
-"""Text to speech: a Transformer that writes mel spectrograms, voiced by Griffin-Lim."""
+"""Text to speech: a model writes mel spectrograms, and Griffin-Lim voices them."""
 
 from .recipe import build
 

@@ -1,4 +1,4 @@
-"""The blocks of the Transformer. Each normalises before it acts, and adds to a residual stream kept in fp32."""
+"""The blocks of both models. Each normalises before it acts, and adds to a residual stream kept in fp32."""
 
 from __future__ import annotations
 
@@ -28,6 +28,23 @@ class ConvStack(nn.Module):
         return self.out(x).float()
 
 
+class ConvBlocks(nn.Module):
+    """Blocks as in ConvNeXt: each channel is convolved over time alone, and a feed-forward layer mixes the channels."""
+
+    def __init__(self, width: int, hidden: int, layers: int, dropout: float) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(MaskedConv(width, width, _KERNEL_SIZE, groups=width) for _ in range(layers))
+        self.feed_forwards = nn.ModuleList(_feed_forward(width, hidden) for _ in range(layers))
+        self.dropout = nn.Dropout(dropout)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        x = x.float()
+        for conv, feed_forward in zip(self.convs, self.feed_forwards):
+            x = x + self.dropout(feed_forward(conv(x, mask).float()))
+        return self.norm(x)
+
+
 class ScaledPositions(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -37,13 +54,8 @@ class ScaledPositions(nn.Module):
         return x.float() + self.scale * sinusoids(first, x.shape[1], x.shape[2], x.device)
 
 
-def _feed_forward(options: Options) -> nn.Module:
-    return nn.Sequential(
-        nn.LayerNorm(options.width),
-        nn.Linear(options.width, options.feed_forward_width),
-        nn.ReLU(),
-        nn.Linear(options.feed_forward_width, options.width),
-    )
+def _feed_forward(width: int, hidden: int) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
 
 
 class EncoderLayer(nn.Module):
@@ -51,7 +63,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(options.width)
         self.attention = SelfAttention(options.width, options.heads)
-        self.feed_forward = _feed_forward(options)
+        self.feed_forward = _feed_forward(options.width, options.feed_forward_width)
         self.dropout = nn.Dropout(options.dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -94,7 +106,7 @@ class DecoderLayer(nn.Module):
         self.attention = SelfAttention(options.width, options.heads)
         self.text_norm = nn.LayerNorm(options.width)
         self.text_attention = TextAttention(options.width, options.heads)
-        self.feed_forward = _feed_forward(options)
+        self.feed_forward = _feed_forward(options.width, options.feed_forward_width)
         self.dropout = nn.Dropout(options.dropout)
 
     def forward(self, x: Tensor, text: Tensor, text_mask: Tensor, past: Past | None) -> tuple[Tensor, Tensor]:

@@ -7,12 +7,38 @@ from torch import Tensor, nn
 
 from ..audio.dataset import Batch
 from ..audio.layers import length_mask, masked_mean
+from .model import Prediction
 from .options import Options
+from .parallel import ParallelPrediction
+
+_DURATION_WEIGHT = 0.2
 
 
 def tts_loss(options: Options, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    predicted = model(batch["tokens"], batch["token_lengths"], batch["mel"], batch["mel_lengths"])
+    if isinstance(predicted, ParallelPrediction):
+        return _parallel_loss(predicted, batch)
+    return _transformer_loss(options, predicted, batch)
+
+
+def _parallel_loss(predicted: ParallelPrediction, batch: Batch) -> dict[str, Tensor]:
+    frame_mask = length_mask(batch["mel_lengths"], batch["mel"].shape[1])
+    mel = masked_mean((predicted.mel - batch["mel"]).abs().mean(2), frame_mask).mean()
+    alignment = masked_mean((predicted.means - predicted.standard).square().mean(2), frame_mask).mean()
+    # Poisson's deviance is least at the mean duration. A squared error of logs would make speech too fast.
+    found, logs = predicted.durations, predicted.log_durations
+    deviance = logs.exp() - found + found * (found.clamp(min=1).log() - logs)
+    duration = masked_mean(deviance, length_mask(batch["token_lengths"] + 2, found.shape[1])).mean()
+    return {
+        "loss": mel + alignment + _DURATION_WEIGHT * duration,
+        "mel": mel,
+        "alignment": alignment,
+        "duration": duration,
+    }
+
+
+def _transformer_loss(options: Options, predicted: Prediction, batch: Batch) -> dict[str, Tensor]:
     target, frames = batch["mel"], batch["mel_lengths"]
-    predicted = model(batch["tokens"], batch["token_lengths"], target, frames)
     steps = (frames + options.reduction - 1) // options.reduction
     frame_mask, step_mask = length_mask(frames, target.shape[1]), length_mask(steps, predicted.stop.shape[1])
     coarse = masked_mean((predicted.coarse - target).abs().mean(2), frame_mask).mean()

@@ -64,23 +64,33 @@ class TransformerTTS(nn.Module):
         coarse, stop, alignment = self._decode(previous, *self._encode(tokens, token_lengths))
         return Prediction(*self._finish(coarse[:, :frames], mask), stop, alignment)
 
-    @torch.no_grad()
     def generate(self, tokens: Tensor, max_frames: int, seed: int = 0) -> Speech:
         """Speaks one text of shape (characters,), feeding back its own frames until it predicts the stop."""
-        device = self.mel_mean.device
-        text, text_mask = self._encode(tokens[None].to(device), torch.tensor([len(tokens)], device=device))
+        lengths = torch.tensor([len(tokens)], device=self.mel_mean.device)
+        return self._run_free(tokens[None].to(lengths.device), lengths, [max_frames], seed)[0]
+
+    def generate_batch(self, tokens: Tensor, lengths: Tensor, max_frames: Tensor) -> list[Tensor]:
+        """The log-mels of a padded batch of texts."""
+        return [speech.mel for speech in self._run_free(tokens, lengths, max_frames.tolist(), seed=0)]
+
+    @torch.no_grad()
+    def _run_free(self, tokens: Tensor, lengths: Tensor, max_frames: list[int], seed: int) -> list[Speech]:
+        device, reduction = tokens.device, self.options.reduction
+        text, text_mask = self._encode(tokens, lengths)
         past, generator = [Past() for _ in self.decoder], torch.Generator(device).manual_seed(seed)
-        previous, pieces, rows, stopped = torch.zeros(1, 1, self.options.n_mels, device=device), [], [], False
-        for step in range(max(1, max_frames // self.options.reduction)):
+        previous, pieces, rows = torch.zeros(len(tokens), 1, self.options.n_mels, device=device), [], []
+        steps, stopped = [max(1, frames // reduction) for frames in max_frames], [False] * len(tokens)
+        while (step := len(pieces)) < max(steps):
             piece, stop, alignment = self._decode(previous, text, text_mask, step, past, generator)
             pieces.append(piece)
-            rows.append(alignment[0].mean(0))
+            rows.append(alignment.mean(1))
             previous = piece[:, -1:]
-            if stopped := bool(stop > 0):
-                break
-        coarse = torch.cat(pieces, dim=1)
-        _, mel = self._finish(coarse, torch.ones(coarse.shape[:2], dtype=torch.bool, device=device))
-        return Speech(mel[0], torch.cat(rows), stopped)
+            for index, logit in enumerate(stop[:, 0].tolist()):
+                if logit > 0 and step < steps[index]:
+                    steps[index], stopped[index] = step + 1, True
+        coarse, alignment = torch.cat(pieces, dim=1), torch.cat(rows, dim=1)
+        _, mel = self._finish(coarse, length_mask(torch.tensor(steps, device=device) * reduction, coarse.shape[1]))
+        return [Speech(mel[i, : n * reduction], alignment[i, :n], stopped[i]) for i, n in enumerate(steps)]
 
     def _encode(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Ends each text with token 0, so that attention has somewhere to go when the text is spoken."""
@@ -107,7 +117,9 @@ class TransformerTTS(nn.Module):
             x = linear(x).relu()
             # As in Tacotron 2, this dropout stays on in synthesis, where it keeps the decoder from repeating itself.
             if self.training or generator is not None:
-                x = x * (torch.rand(x.shape, generator=generator, device=x.device) < keep) / keep
+                # In synthesis all texts share one draw, so that none depends on its batch mates.
+                shape = x.shape if generator is None else x.shape[1:]
+                x = x * (torch.rand(shape, generator=generator, device=x.device) < keep) / keep
         x, guided = self.decoder_positions(self.decoder_input(x), first), []
         for index, layer in enumerate(self.decoder):
             x, weights = layer(x, text, text_mask, past[index] if past else None)

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..audio.options import SpeechOptions, at_least_zero
+from ..audio.options import CorpusOptions, SpeechOptions, at_least_zero, one_of
 
 
 @dataclass(frozen=True)
-class Options(SpeechOptions):
+class Options(SpeechOptions, CorpusOptions):
+    FIXED = (
+        *SpeechOptions.FIXED, "model", "phonemes", "reduction", "encoder_layers", "decoder_layers",
+        "feed_forward_width", "prenet_width", "postnet_width", "postnet_layers",
+    )  # fmt: skip
+
     n_fft: int = 1024
     hop_length: int = 256
     max_seconds: float = 60.0
+    model: str = one_of("transformer", "parallel")
+    phonemes: str | None = one_of(None, "en-us", "en", "de", "es", "fr", "it", "nl", "pl", "pt", "ru")
+    spell_numbers: bool = False
+    select_by: str = one_of("mcd", "mel")
     reduction: int = 4
     encoder_layers: int = 2
     decoder_layers: int = 2

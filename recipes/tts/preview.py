@@ -12,11 +12,12 @@ from resilient import Audio, Image
 
 from ..audio.dataset import Splits
 from .model import Speech, TransformerTTS
+from .parallel import ParallelTTS
 
 _MOST_LABELS = 40
 
 
-def preview(splits: Splits, model: TransformerTTS) -> dict[str, Image | Audio]:
+def preview(splits: Splits, model: TransformerTTS | ParallelTTS) -> dict[str, Image | Audio]:
     data, mel = splits.val or splits.train, model.options.mel()
     for sample in data.some(1):
         speech = model.generate(sample["tokens"], max_frames=2 * len(sample["mel"]))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,22 +13,41 @@ import torch
 from resilient import Recipe
 
 from ..audio.dataset import Paths, SpeechDataset, collate, load_splits
+from ..audio.fine_tuning import add_letter_rows, inherit_options
+from ..audio.messages import warn
+from .evaluation import evaluate
 from .loss import tts_loss
 from .model import TransformerTTS
 from .options import Options
-from .predict import MAX_CHARACTERS, normalise, predict
+from .parallel import ParallelTTS
+from .predict import load, predict
 from .preview import preview
+from .text import MAX_CHARACTERS, normalise
+from .voice import MODELS
 
 _CLIPS_FOR_STATISTICS = 200
 
+log = logging.getLogger(__name__)
+
 
 def build(
-    data: Paths | None = None, val_data: Paths | None = None, test_data: Paths | None = None, **options: Any
+    data: Paths | None = None,
+    val_data: Paths | None = None,
+    test_data: Paths | None = None,
+    previous: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Recipe:
-    """Builds the recipe. Without `data` it uses the synthetic corpus. `options` are the fields of `Options`."""
-    settings = Options.parse(options)
-    splits = load_splits(data, val_data, test_data, settings, normalise, _too_long)
-    model = TransformerTTS(len(splits.vocabulary), settings)
+    """Builds the recipe. Without `data` it uses the synthetic corpus. `options` are the fields of `Options`.
+
+    `previous` is the metadata of the run that `init_from` names.
+    """
+    settings = inherit_options(Options, options, previous)
+    splits = load_splits(
+        data, val_data, test_data, settings, partial(normalise, settings), partial(_objection, settings), previous
+    )
+    if any(map(str.isdecimal, splits.vocabulary.characters)) and not settings.spell_numbers:
+        warn(log, "The transcripts hold digits, which are hard to learn. For English, set recipe.spell_numbers=true.")
+    model = MODELS[settings.model](len(splits.vocabulary), settings)
     _set_statistics(model, splits.train)
     return Recipe(
         model=model,
@@ -35,22 +56,29 @@ def build(
         collate=collate,
         val_data=splits.val,
         test_data=splits.test,
-        select_by="mel",  # The stop term overfits long before the spectrograms do.
+        evaluate=partial(evaluate, settings) if settings.select_by == "mcd" else None,
+        select_by="relative_mcd" if settings.select_by == "mcd" else "mel",
         lengths=splits.train.lengths,
         preview=partial(preview, splits),
         predict=predict,
+        load=load,
         metadata=splits.metadata(settings),
         left_out=splits.left_out,
+        overview=splits.overview,
+        meaning=splits.meaning(settings),
+        adapt=partial(add_letter_rows, model, ("embedding.weight",), previous),
     )
 
 
-def _too_long(text: str, frames: int) -> str | None:
+def _objection(options: Options, text: str, frames: int) -> str | None:
     if len(text) > MAX_CHARACTERS:
         return f"the transcript has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
+    if options.model == "parallel" and len(text) + 2 > frames:
+        return f"the transcript has {len(text):,} characters for {frames:,} frames, and each needs a frame of its own"
     return None
 
 
-def _set_statistics(model: TransformerTTS, data: SpeechDataset) -> None:
+def _set_statistics(model: TransformerTTS | ParallelTTS, data: SpeechDataset) -> None:
     # NumPy's sums do not depend on the number of threads, so every rank gets the same bits.
     mels = (sample["mel"].numpy().astype(np.float64) for sample in data.some(_CLIPS_FOR_STATISTICS))
     if moments := [(mel.mean(0), np.square(mel).mean(0)) for mel in mels]:

@@ -1,0 +1,44 @@
+"""From a user's text to the characters that the model reads, alike in training and in speaking."""
+
+from __future__ import annotations
+
+import logging
+import unicodedata
+
+from resilient import InputError
+
+from ..audio.text import Vocabulary, tidy
+from .options import Options
+from .phonemes import phonemes
+from .spelling import SYMBOLS, spell_out
+
+MAX_CHARACTERS = 2000
+
+log = logging.getLogger(__name__)
+
+
+def normalise(options: Options, text: str, spell: bool | None = None) -> str:
+    """`spell` overrides `options.spell_numbers`."""
+    text = tidy(text)
+    # eSpeak NG reads the numbers of other languages itself.
+    if (options.spell_numbers if spell is None else spell) and (options.phonemes or "en").startswith("en"):
+        text = spell_out(text)
+    return tidy(phonemes(text, options.phonemes) if options.phonemes else text.lower())
+
+
+def to_tokens(line: str, options: Options, vocabulary: Vocabulary, spell: bool, place: str) -> list[int]:
+    """`place` names the line in messages."""
+    if len(line := tidy(line)) > MAX_CHARACTERS:
+        raise InputError(f"{place} has {len(line):,} characters, and the limit is {MAX_CHARACTERS:,}. Split the line.")
+    # A model that was trained on digits or symbols as they were written gets them so again.
+    written = {c for c in line if c.isdecimal() or c in SYMBOLS}
+    learned = not options.spell_numbers and written <= set(vocabulary.characters)
+    text = normalise(options, line, spell and not learned)
+    # An accented letter that training never showed is spoken as its base letter.
+    known = {c: vocabulary.encode(c) or vocabulary.encode(unicodedata.normalize("NFKD", c)) for c in text}
+    tokens = vocabulary.encode(" ".join(vocabulary.decode(token for c in text for token in known[c]).split()))
+    if not tokens:
+        raise InputError(f"{place} has no character that the model was trained on ({vocabulary.characters[:100]!r})")
+    if unknown := "".join(c for c, ids in known.items() if not ids):
+        log.warning("%s: skipped %r, which the model was not trained on.", place, unknown)
+    return tokens
