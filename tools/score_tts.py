@@ -20,6 +20,7 @@ from resilient.recipes.audio.lines import read_lines
 from resilient.recipes.audio.mel import Mel
 
 RATE = 16000
+BATCH = 10
 LONGEST = 30  # Seconds. Whisper hears no more at once.
 
 
@@ -33,11 +34,11 @@ class Whisper:
         self.processor = WhisperProcessor.from_pretrained(name)
         self.model = WhisperForConditionalGeneration.from_pretrained(name).eval()
 
-    def hear(self, samples: np.ndarray) -> str:
-        features = self.processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
-        most = 20 + 8 * len(samples) // RATE  # Far more tokens than anyone says. It ends a transcript that loops.
+    def hear(self, clips: list[np.ndarray]) -> list[str]:
+        features = self.processor(clips, sampling_rate=RATE, return_tensors="pt").input_features
+        most = 20 + 8 * max(map(len, clips)) // RATE  # Far more tokens than anyone says. It ends a loop.
         tokens = self.model.generate(features, language="en", task="transcribe", max_new_tokens=most)
-        return self.processor.batch_decode(tokens, skip_special_tokens=True)[0]
+        return self.processor.batch_decode(tokens, skip_special_tokens=True)
 
     def normalise(self, text: str) -> str:
         return self.processor.tokenizer.normalize(text)
@@ -94,7 +95,9 @@ def main() -> None:
         parser.error(str(error))
     judge = Whisper(args.judge)
     for name, paths, mel in sets:
-        heard = [judge.hear(listen(path, mel)) for path in paths]
+        heard = []
+        for start in range(0, len(paths), BATCH):
+            heard += judge.hear([listen(path, mel) for path in paths[start : start + BATCH]])
         print(report(name, list(lines.values()), heard, judge.normalise), flush=True)
 
 

@@ -78,7 +78,9 @@ class TransformerTTS(nn.Module):
         device, reduction = tokens.device, self.options.reduction
         text, text_mask = self._encode(tokens, lengths)
         past, generator = [Past() for _ in self.decoder], torch.Generator(device).manual_seed(seed)
-        previous, pieces, rows = torch.zeros(len(tokens), 1, self.options.n_mels, device=device), [], []
+        previous = torch.zeros(len(tokens), 1, self.options.n_mels, device=device)
+        pieces: list[Tensor] = []
+        rows: list[Tensor] = []
         steps, stopped = [max(1, frames // reduction) for frames in max_frames], [False] * len(tokens)
         while (step := len(pieces)) < max(steps):
             piece, stop, alignment = self._decode(previous, text, text_mask, step, past, generator)
