@@ -28,7 +28,7 @@ Voice = Callable[[str], tuple[np.ndarray, int]]
 def sentences(books: Iterable[str]) -> list[str]:
     """Short sentences of plain words, each once, in an order that depends only on their words.
 
-    Sentences with names are left out, since a listener cannot know how a name is spelled.
+    Sentences with a name after the first word are left out, since a listener cannot know how a name is spelled.
     """
     found: dict[str, str] = {}
     for book in books:
