@@ -56,7 +56,7 @@ class HangWatch:
 
     def __init__(self, ranks: Ranks, timeout_s: float) -> None:
         self._ranks, self._timeout_s, self._key = ranks, timeout_s, ranks.unique_key()
-        self.steps, self._inside = 0, False
+        self.steps, self.closed, self._inside = 0, False, False
         self._status = Status()
         self._thread = threading.get_ident()
         self._place: object = None
@@ -67,6 +67,10 @@ class HangWatch:
             threading.Thread(
                 target=_run, args=(weakref.ref(self), timeout_s / BEATS), name="hangs", daemon=True
             ).start()
+
+    def close(self) -> None:
+        """The thread ends. It does so too when the watch is freed."""
+        self.closed = True
 
     def __enter__(self) -> None:
         self._inside, self._thread = True, threading.get_ident()
@@ -164,7 +168,7 @@ def _listed(ranks: list[int]) -> str:
 def _run(owner: weakref.ref[HangWatch], beat_s: float) -> None:
     while True:
         time.sleep(min(beat_s, threading.TIMEOUT_MAX))
-        if (watch := owner()) is None or not watch._ranks.is_connected:
+        if (watch := owner()) is None or watch.closed or not watch._ranks.is_connected:
             return
         try:
             watch.beat()

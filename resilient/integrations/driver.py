@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -71,7 +71,7 @@ class Driver:
         if self._ddp is not None:  # Lightning asks for it at the end, and the wrapper now has no reducer
             vars(self._ddp).update(_get_ddp_logging_data=dict)
         self.ranks, self._state = engine.ranks, engine.state
-        self._watch = HangWatch(self.ranks, engine.options.hang_timeout_s) if self.ranks.size > 1 else nullcontext()
+        self._watch = HangWatch(self.ranks, engine.options.hang_timeout_s)
         self.experimenting = self.traced = False
         self.redone = False  # the present window, or else the last
         self.loss_scale, self.plain = 1.0, True  # of the backward to come; plain if nothing else weighs it
@@ -206,6 +206,7 @@ class Driver:
         if not self._window:
             self.redone, self._tallies, self._before = False, Tallies(), None
         self._optimizer_step = self.optimizer.step
+        self._watch.steps += 1
         with self._events_followed(), replaced(self, _in_step=True), replaced(self.optimizer, step=self._on_update):
             report = self._engine.step(partial(self._loss, loss), batch, last, accumulation)
             if not last:
@@ -351,7 +352,7 @@ class Driver:
     def close(self, error: BaseException | None) -> None:
         if self.ranks.first:
             self._engine.history.snapshots.clear()
-        self._watch = nullcontext()  # which ends its thread
+        self._watch.close()
         self.record.close(error, self._state.step, self._state.counters.attempt, self.ranks.size)
 
 
