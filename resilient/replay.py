@@ -74,10 +74,12 @@ def _load_weights(model: torch.nn.Module, folder: Path, pointer: str | None, ste
         tensors = _tensors(folder / pointer)
     else:
         run = (folder / pointer).resolve().parent.parent  # the checkpoint that it names may have been pruned since
-        if (nearest := min(files.steps_in(run), key=lambda saved: abs(saved - step), default=None)) is None:
+        if (nearest := min(files.steps_in(run), key=lambda other: abs(other - step), default=None)) is None:
             raise InputError(f"{folder} holds no weights, and {run} has no checkpoint to take them from")
         print(f"The weights were sharded or did not fit under the cap, so those of checkpoint-{nearest} stand in.")
-        tensors = read_weights(files.folder_of(run, nearest), "model")
+        saved = files.folder_of(run, nearest)  # in a loop of the user's own, it may be Accelerate's
+        is_ours = (saved / "manifest.json").exists()
+        tensors = read_weights(saved, "model") if is_ours else _tensors(saved / "model.safetensors")
     own = {**model.state_dict(), **dict(model.named_buffers())}
     for name, tensor in tensors.items():
         if name in own and own[name].shape == tensor.shape:

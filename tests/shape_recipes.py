@@ -34,6 +34,7 @@ class Awkward(nn.Module):
         self.blocks[4].inner.weight = self.blocks[3].inner.weight
         self.features = nn.Sequential(nn.Linear(4, 20), nn.Linear(20, 4)).requires_grad_(False)
         self.head = nn.Linear(7, 1)
+        self.offset = nn.Parameter(torch.zeros(3))
 
     def predict(self, x):
         x = self.blocks[0].halved(self.embed(self.features(x)[:, None])[:, 0])
@@ -43,10 +44,11 @@ class Awkward(nn.Module):
 
 
 def awkward():
-    """Two ranks have different numbers of validation batches, and only one has a test batch."""
+    """One rank alone uses `offset`. The ranks have different numbers of validation and test batches."""
 
     def loss(model, batch):
-        return mse(model.predict, batch)
+        first = model.training and (not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0)
+        return mse(model.predict, batch) + ((model.offset - 1).square().sum() if first else 0)
 
     def evaluate(model, batch):
         x = model.blocks[2](model.embed(batch["x"]))

@@ -99,6 +99,10 @@ class Root:
         self._kept_whole = {self._units[-1]}
         watched: set[nn.Module] = set()
         for unit in self._units:
+            # Ranks may use different weights, as with routed experts. FSDP sends zeros only for those it has gathered.
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
+            unit.unshard()
+            unit.reshard()
             self._take_over_hooks(unit)
             for module in set(unit.modules()) - watched:
                 watched.add(module)

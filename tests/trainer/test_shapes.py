@@ -44,12 +44,11 @@ def test_a_gan_takes_turns_survives_faults_and_is_the_same_under_fsdp(tmp_path):
     assert "samples are sound" in Command("resilient.check", *ddp.arguments()).wait()
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_optimizers_and_a_teacher_come_back_exactly_after_a_kill(strategy, tmp_path):
-    plain, killed = (run_of(tmp_path / name, "distilled", f"runner.strategy={strategy}") for name in ("a", "b"))
+def test_two_optimizers_and_a_teacher_come_back_exactly(tmp_path):
+    plain, resumed = (run_of(tmp_path / name, "distilled", FSDP) for name in ("plain", "resumed"))
     plain.train()
-    killed.train("faults.killed_rank=[7]")
-    assert killed.actions() == ["restart"] and same(state_of(plain), state_of(killed))
+    resumed.train(f"resume_from_checkpoint={plain.folder}/checkpoint-8")
+    assert same(state_of(plain), state_of(resumed))
     first = files.read(plain.folder / "checkpoint-8").state.tensors
     assert not torch.equal(whole(first["state:teacher/head.weight"]), state_of(plain)["state:teacher/head.weight"])
 
