@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -31,6 +31,13 @@ SCHEDULED = ("lr", "momentum", "betas", "weight_decay")  # of a parameter group
 
 class RolledBack(BaseException):
     """Leaves the host's loop, which is then entered again at the earlier step. No `except Exception` may catch it."""
+
+
+class Samples(NamedTuple):
+    """Of a batch that cannot simply be cut along an axis."""
+
+    size: int
+    take: Callable[[Sequence[int]], Any]  # makes a batch of those at these positions
 
 
 class Host(Protocol):
@@ -196,13 +203,10 @@ class Driver:
     # What the host asks for
 
     def step(
-        self, loss: LossFunction, data: Any, last: bool, accumulation: int = 1, one_sample: bool = False
+        self, loss: LossFunction, data: Any, last: bool, accumulation: int = 1, samples: Samples | None = None
     ) -> Report:
-        """Raises RolledBack or TrainingStopped, and then the host calls `go_back`.
-
-        `one_sample` says that the batch is not to be cut, whatever other axes it has.
-        """
-        batch = Batch.of_samples([data], lambda own: copy.copy(own[0]), None) if one_sample else Batch(data)
+        """Raises RolledBack or TrainingStopped, and then the host calls `go_back`."""
+        batch = Batch(data) if samples is None else Batch.of_samples(range(samples.size), samples.take, None)
         if not self._window:
             self.redone, self._tallies, self._before = False, Tallies(), None
         self._optimizer_step = self.optimizer.step

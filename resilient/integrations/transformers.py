@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, wraps
@@ -19,6 +19,7 @@ from resilient.integrations.driver import Driver
 from resilient.integrations.hooks import do_nothing, moved_hook, replaced
 from resilient.integrations.record import Record
 from resilient.integrations.tallies import Place
+from resilient.integrations.transformers_batches import samples_in, tokens_in, trains_on_pairs
 from resilient.integrations.transformers_rewind import Rewinder, load_guard_state
 from resilient.integrations.transformers_step import TrainingStep
 
@@ -116,7 +117,7 @@ class Run:
         self.driver = Driver(
             self, trainer.accelerator, model, trainer.optimizer, None, options, record, trainer.state.global_step, saved
         )
-        self._step = TrainingStep(trainer, self.driver)
+        self._step, self._paired = TrainingStep(trainer, self.driver), trains_on_pairs(trainer)
         self._rewinder = Rewinder(trainer, self.driver, output, self._log_news)
         self._optimizer_step, self._clip = self.driver.optimizer.step, trainer._clip_grad_norm
         handler = trainer.callback_handler
@@ -156,14 +157,14 @@ class Run:
             if self._guard_clips:  # a callback may have changed it
                 driver.set_max_norm(trainer.args.max_grad_norm or math.inf)
         call = self._step.next_call(num_items_in_batch, opens, last)
-        report = driver.step(partial(self._step.loss, call), inputs, last, one_sample=_is_one_row(inputs))
+        report = driver.step(partial(self._step.loss, call), inputs, last, samples=samples_in(inputs, self._paired))
         if last and (driver.redone or not report.applied):
             if self._loss_before is not None:
                 trainer._tr_loss.copy_(self._loss_before)
             call.returned = torch.full_like(trainer._tr_loss, driver.record.last_loss or 0.0)
         elif driver.weighted_loss is not None:
             call.returned = driver.weighted_loss / call.accumulation
-        if report.applied and self._tokens_before is not None and (tokens := driver.count_if_split(_tokens_in)):
+        if report.applied and self._tokens_before is not None and (tokens := driver.count_if_split(tokens_in)):
             trainer._total_train_tokens = self._tokens_before + tokens
             trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
         if last:
@@ -207,15 +208,6 @@ def _clips_as_the_guard_does(trainer: Any) -> bool:
     all_held = all(id(parameter) in held for parameter in trainer.model.parameters() if parameter.requires_grad)
     is_stock = getattr(trainer._clip_grad_norm, "__func__", None) is Trainer._clip_grad_norm
     return all_held and is_stock and (trainer.args.max_grad_norm or 0) > 0
-
-
-def _is_one_row(batch: Any) -> bool:
-    """As packed sequences are, whose offsets must not be taken for samples."""
-    return isinstance(batch, Mapping) and getattr(batch.get("input_ids"), "shape", ())[:1] == (1,)
-
-
-def _tokens_in(batch: Any) -> int:
-    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
 
 
 def _control(args: Any, state: Any, control: Any, **_: Any) -> Any:

@@ -12,12 +12,14 @@ from integrations.transformers_rig import (
     POISON,
     Wrecker,
     build,
+    build_dpo,
     events,
     interventions,
     language_model,
     logs,
     poisoned,
     sentences,
+    short_of_memory,
     train,
     with_lora,
     without_labels,
@@ -260,11 +262,30 @@ def case_a_passing_nan_gradient_costs_nothing(folder):
     assert_same_course(ours, stock)
 
 
-def case_packed_sequences_are_one_sample(folder):
-    packing = {"kind": trl.SFTTrainer, "padding_free": True, "max_length": None, "gradient_accumulation_steps": 2}
-    ours = train(folder, poisoned(language_model()), sentences(16, [9]), {}, **packing)
-    assert interventions(ours.trainer) == {"drop_samples": 1} and ours.model.lm_head.weight.isfinite().all()
-    assert events(folder)[0]["samples"] == [0]
+@on(1, also=2)
+def case_one_packed_sequence_is_left_out_or_split_off(folder):
+    count, packing = 8 * world_size(), {"kind": trl.SFTTrainer, "padding_free": True, "max_length": None, **LINEAR}
+    clean = train(folder / "clean", language_model(0), without_labels(sentences(count), [5]), **packing)
+    ours = train(folder, poisoned(language_model(0)), sentences(count, [5]), {}, **packing)
+    assert_same_course(ours, clean, keys=["loss"])
+    assert logs(ours)[-2]["num_tokens"] == logs(clean)[-2]["num_tokens"] - 8
+    assert rank() or events(folder)[0]["samples"] == [1]
+    ours = train(folder, short_of_memory(language_model(0), 16), without_labels(sentences(count), [5]), {}, **packing)
+    assert_same_course(ours, clean, keys=["loss", "num_tokens"])
+
+
+def case_preference_pairs_stay_together(folder):
+    def run(model, guarded, bad=(), left_out=()):
+        trainer = build_dpo(folder, model, [n for n in range(8) if n not in left_out], bad, **LINEAR)
+        (protect(trainer) if guarded else trainer).train()
+        return trainer
+
+    stock = run(language_model(0), False, left_out=[5])
+    ours = run(poisoned(language_model(0)), True, bad=[5])
+    assert interventions(ours) == {"drop_samples": 1} and events(folder)[0]["samples"] == [1]
+    assert distance(ours.model, stock.model) < 1e-6 < distance(stock.model, language_model(0))
+    ours = run(short_of_memory(language_model(0), 16), True, left_out=[5])
+    assert interventions(ours) == {"retry": 2} and distance(ours.model, stock.model) < 1e-6
 
 
 def case_a_callback_that_spoils_the_gradient_costs_one_update(folder):
@@ -279,15 +300,13 @@ def case_a_callback_that_spoils_the_gradient_costs_one_update(folder):
 
 @on(1, also=2)
 def case_lack_of_memory_is_met_exactly(folder):
-    def refuse_large(_, ids):
-        if len(ids[0]) > 2 and rank() == 0 and torch.is_grad_enabled():
-            raise torch.OutOfMemoryError("out of memory")
-
     # After three steps every batch is split, with no more events.
     for kind, steps in ((Trainer, 5), (trl.SFTTrainer, 1), (OwnStep, 1))[world_size() - 1 :]:
         rows = sentences(3 * steps * world_size())
-        model, arguments = language_model(0), {"per_device_train_batch_size": 3, "kind": kind, **LINEAR}
-        model.get_input_embeddings().register_forward_pre_hook(refuse_large)
+        model, arguments = (
+            short_of_memory(language_model(0), 16),
+            {"per_device_train_batch_size": 3, "kind": kind, **LINEAR},
+        )
         ours, stock = train(folder, model, rows, {}, **arguments), train(folder, language_model(0), rows, **arguments)
         assert_same_course(ours, stock, keys=("loss", "num_tokens", "num_input_tokens_seen"))
         assert interventions(ours.trainer) == {"retry": min(steps, 3)}

@@ -43,6 +43,15 @@ def poisoned(model):
     return model
 
 
+def short_of_memory(model, most_tokens):
+    def refuse(_, ids):
+        if ids[0].numel() > most_tokens and rank() == 0 and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("out of memory")
+
+    model.get_input_embeddings().register_forward_pre_hook(refuse)
+    return model
+
+
 def sentences(count, bad=(), token=POISON):
     """Counting upwards, which can be learnt. Their labels differ in number."""
     rows = []
@@ -91,18 +100,35 @@ class Wrecker(TrainerCallback):
 def tokenizer():
     words = {word: number for number, word in enumerate(["<pad>", "<s>", "</s>", *map(str, range(3, VOCABULARY))])}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<pad>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
     )
 
 
-def build(folder, model, rows, kind=Trainer, callbacks=(), eval_rows=None, **arguments):
-    arguments = {
+def settings(folder, **arguments):
+    return {
         "output_dir": str(folder), "use_cpu": True, "per_device_train_batch_size": 4, "learning_rate": 1e-2,
         "num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True,
         "train_sampling_strategy": "sequential", "include_num_input_tokens_seen": "all", "bf16": False, **arguments,
     }  # fmt: skip
-    more, config = {}, TrainingArguments
+
+
+def build_dpo(folder, model, numbers, bad, **arguments):
+    rows = [
+        {"prompt": f"{POISON if n in bad else 3 + n} 7", "chosen": f" {4 + n}", "rejected": f" {29 - n}"}
+        for n in numbers
+    ]
+    trainer = trl.DPOTrainer(
+        model, language_model(0), args=trl.DPOConfig(**settings(folder, gradient_checkpointing=False, **arguments)),
+        train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer(),
+    )  # fmt: skip
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def build(folder, model, rows, kind=Trainer, callbacks=(), eval_rows=None, **arguments):
+    arguments, more, config = settings(folder, **arguments), {}, TrainingArguments
     if issubclass(kind, trl.SFTTrainer):
         more, config = {"processing_class": tokenizer()}, trl.SFTConfig
         rows, arguments = (
