@@ -123,8 +123,17 @@ class Driver:
             kept = [(own.select(own.kept if own.share else None), bool(own.share)) for own in self._window]
             self._host.before_redo(kept, self.ranks.size * len(kept) / (shares or 1))
         elif self._bookmark_due:
-            self._bookmarks[self._state.step], self._bookmark_due = self._host.bookmark(), False
+            self._bookmarks[self._state.step], self._bookmark_due = self._bookmark(), False
         self._begin(precision, loss_scale, *more, **options)
+
+    def _bookmark(self) -> Callable[[], None]:
+        gathered, host_back = Values(self._host.tallies(), whole=True), self._host.bookmark()
+
+        def go_back() -> None:
+            gathered.put_back_outputs()
+            host_back()
+
+        return go_back
 
     def _on_backward(self, micro_batch: MicroBatch, *more: Any, **options: Any) -> None:
         if not self.redone:

@@ -119,7 +119,7 @@ class Rewinder:
             Place(vars(trainer), ["accumulate_grad_batches"]),
             Place(vars(connector), ["_callback_metrics", "_logged_metrics", "_progress_bar_metrics"]),
             *(Place(vars(own)) for own in trainer.callbacks if isinstance(own, self._callbacks.EarlyStopping)),
-        ])  # fmt: skip
+        ], whole=True)  # fmt: skip
         schedule = self._driver.schedule_bookmark(config.scheduler for config in trainer.lr_scheduler_configs)
 
         def go_back() -> None:

@@ -35,10 +35,11 @@ class Entry(NamedTuple):
     content: Any = None  # a copy of a tensor, or of the end of a list
 
     @staticmethod
-    def of(holder: dict[Any, Any], key: Any, exact: bool) -> Entry:
+    def of(holder: dict[Any, Any], key: Any, exact: bool, whole: bool = False) -> Entry:
         value = holder.get(key, ABSENT)
         if isinstance(value, (list, deque)):
-            return Entry(holder, key, value, exact, len(value), value[-TAIL:] if isinstance(value, list) else [*value])
+            content = value[-TAIL:] if isinstance(value, list) and not whole else [*value]
+            return Entry(holder, key, value, exact, len(value), content)
         if type(value) is torch.Tensor and (exact or value.numel() <= MOST_ELEMENTS) and not value.is_inference():
             return Entry(holder, key, value, exact, value._version, value.detach().clone())
         return Entry(holder, key, value, exact)
@@ -71,33 +72,50 @@ class Entry(NamedTuple):
 
 
 class Values:
-    """Owns a copy of what some places held at one moment."""
+    """Owns a copy of what some places held at one moment.
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self._entries: dict[tuple[int, Any], Entry] = {}
-        self._open: dict[int, Place] = {}  # those in which new keys count
+    A step only adds to a list, so its end is enough. It takes the `whole` of it to undo the end of an epoch.
+    """
+
+    def __init__(self, places: Iterable[Place], whole: bool = False) -> None:
+        self._whole = whole
+        self._copies: list[tuple[Place, dict[Any, Any]]] = []
+        self._mutable: dict[tuple[int, Any], Entry] = {}
         for place in places:
             self._add(place, DEPTH)
 
     def _add(self, place: Place, depth: int) -> None:
+        """It runs at every step, so a value that cannot change in place gets no entry."""
         holder, keys, exact = place
-        if keys is None:
-            self._open[id(holder)] = place
-        for key in holder if keys is None else keys:
-            self._entries[id(holder), key] = entry = Entry.of(holder, key, exact)
-            if depth and isinstance(entry.value, dict) and len(entry.value) <= MOST_KEYS:
-                self._add(Place(entry.value, None, exact), depth - 1)
+        values = dict(holder) if keys is None else {key: holder.get(key, ABSENT) for key in keys}
+        self._copies.append((place, values))
+        for key, value in values.items():
+            if type(value) is torch.Tensor or isinstance(value, (list, deque)):
+                self._mutable[id(holder), key] = Entry.of(holder, key, exact, self._whole)
+            elif isinstance(value, dict) and depth and len(value) <= MOST_KEYS:
+                self._add(Place(value, None, exact), depth - 1)
 
     def changes(self) -> dict[tuple[int, Any], Entry]:
         """The earlier entry of each value that has changed since."""
-        changed = {where: entry for where, entry in self._entries.items() if entry.has_changed()}
-        for holder, _, exact in self._open.values():
-            new = [key for key in holder if (id(holder), key) not in self._entries]
-            changed |= {(id(holder), key): Entry(holder, key, ABSENT, exact) for key in new}
-        return changed
+        changed = {}
+        for (holder, keys, exact), values in self._copies:
+            for key in values if keys is not None else values | holder:
+                if holder.get(key, ABSENT) is not (value := values.get(key, ABSENT)):
+                    changed[id(holder), key] = Entry(holder, key, value, exact)
+        return changed | {where: entry for where, entry in self._mutable.items() if entry.has_changed()}
 
     def put_back(self) -> None:
         for entry in self.changes().values():
+            entry.put_back()
+
+    def put_back_outputs(self) -> None:
+        """Only the lists that gather tensors or floats, and those that keep pace with one, as their labels do.
+
+        Any other may be a note that something has been done, which a rollback must not bring about again.
+        """
+        changed = [own for own in self.changes().values() if isinstance(own.value, list) and isinstance(own.now, list)]
+        paces = {(own.extent, len(own.now)) for own in changed if _is_measured(own.content[-1:] + own.now[-1:])}
+        for entry in [own for own in changed if (own.extent, len(own.now)) in paces]:
             entry.put_back()
 
 
@@ -136,6 +154,12 @@ class Tallies:
                 void = slice(start.extent, redo.extent)
                 if len(now) > redo.extent or not all(map(is_finite, now[void])):
                     del now[void]
+
+
+def _is_measured(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return any(map(_is_measured, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) or hasattr(value, "dtype")
 
 
 def is_finite(value: Any) -> bool:

@@ -86,7 +86,7 @@ class Rewinder:
         callbacks = trainer.callback_handler.callbacks
         stoppers = [own for own in callbacks if isinstance(own, transformers.EarlyStoppingCallback)]
         places = [Place(vars(trainer), [*LOSS_SUMS, *tallies], exact=True), *(Place(vars(own)) for own in stoppers)]
-        values, schedule = Values(places), self._driver.schedule_bookmark([trainer.lr_scheduler])
+        values, schedule = Values(places, whole=True), self._driver.schedule_bookmark([trainer.lr_scheduler])
         fields, rows = {**vars(state), "stateful_callbacks": None}, len(state.log_history)
         exported = copy.deepcopy(state.stateful_callbacks)
 

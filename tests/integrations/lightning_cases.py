@@ -249,6 +249,7 @@ def case_a_rollback_takes_the_whole_trainer_back(folder):
         ours = fit(folder / name, Module(), loader(8), QUICK, callbacks=callbacks, **arguments)
         assert ours.logger.interventions == {"rollback": wreckings} or rank()
         assert (ours.trainer.global_step, ours.trainer.current_epoch) == (12, 3)
+        assert len(ours.model.kept) == len(stock.model.kept)
         for own, other in zip(ours.trainer.lr_scheduler_configs, stock.trainer.lr_scheduler_configs):
             assert own.scheduler.last_epoch == other.scheduler.last_epoch
         assert ours.trainer.optimizers[0].param_groups[0]["lr"] == stock.trainer.optimizers[0].param_groups[0]["lr"]

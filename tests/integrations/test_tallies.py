@@ -62,6 +62,24 @@ def test_experiments_leave_nothing(earlier, losses):
     assert own == expected
 
 
+@given(st.integers(0, 200), st.integers(1, 200), st.booleans())
+def test_a_rollback_brings_back_the_outputs_that_an_epoch_had_gathered(earlier, later, epoch_ends):
+    def gather(count):
+        own["losses"] += [float(number) for number in range(count)]
+        own["labels"] += ["cat"] * count
+
+    own = {"losses": [], "labels": [], "done": ["warm-up"] * 201}
+    gather(earlier)
+    expected, bookmark = copy.deepcopy(own), Values([Place(own)], whole=True)
+    if epoch_ends:
+        own["losses"].clear()
+        own["labels"] = []
+    gather(later)
+    own["done"].append("pruning")
+    bookmark.put_back_outputs()
+    assert own == expected | {"done": [*expected["done"], "pruning"]}
+
+
 def test_what_a_step_does_only_once_is_not_undone():
     def first_time(own, _):
         if not own["ready"]:
