@@ -1,4 +1,4 @@
-"""Drives the guard's engine from inside a host's loop. No other file of this package knows the engine."""
+"""Drives the guard's engine from inside a host's loop. Only this file and its verdicts know the engine."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from resilient.integrations.hooks import replaced
 from resilient.integrations.options import Options
 from resilient.integrations.record import Record
 from resilient.integrations.tallies import Place, Tallies, Values
+from resilient.integrations.verdicts import Verdicts
 
 SCHEDULED = ("lr", "momentum", "betas", "weight_decay")  # of a parameter group
 
@@ -91,7 +92,7 @@ class Driver:
         self._bookmarks: dict[int, Callable[[], None]] = {}
         self._bookmark_due = self._in_step = self._in_loss = self._stopped = False
         self._verified: bool | None = False  # since the last update: None if not, else whether finally
-        self._windows = self._skipped = self._skipped_in_a_row = 0
+        self._verdicts = Verdicts(engine)
         self._load(step, saved)
         self._follow_the_engine()
 
@@ -225,16 +226,16 @@ class Driver:
             if not last:
                 self._note_tallies()  # before the host's hooks change anything
                 return report
-            self._closed, self._window, self._windows = self._window, [], self._windows + 1
+            self._closed, self._window = self._window, []
+            self._verdicts.note(self._closed, report.applied)
             self.record.add_events(report.events)
             if report.applied:
-                self._verified, self._skipped_in_a_row = None, 0
+                self._verified = None
             else:
                 self._undo_tallies()
                 self._settle_tallies()
                 if self._engine.rewound_to is None:
                     self._state.step += 1
-                    self._skipped, self._skipped_in_a_row = self._skipped + 1, self._skipped_in_a_row + 1
             self.record.add_row(report, self._state.step)
         return report
 
@@ -257,23 +258,13 @@ class Driver:
             return
         with self._events_followed():
             if final:
-                self._stop_if_hardly_trained()
+                self._verdicts.stop_if_hardly_trained(self.record.last_event)
             if self._verified is None or (final and not self._verified):
                 with self._window_set_aside():
-                    sound = self._engine.verify(final)
+                    sound = self._engine.verify(final) and self._verdicts.survives_a_jump()
                 if sound and not (final or self._window or self._bookmark_due):
                     self._engine._snapshot_if_due()  # so that a rollback need not abandon what is saved now
                 self._verified = final
-
-    def _stop_if_hardly_trained(self) -> None:
-        """Skipped updates count as steps, so the host may reach its end before the guard's patience does."""
-        event, mostly = self.record.last_event, 2 * self._skipped > self._windows
-        if event and (mostly or self._skipped_in_a_row >= self._engine.options.max_skips):
-            text = (
-                f"{self._skipped} of {self._windows} updates were skipped, the last {self._skipped_in_a_row} in a row"
-            )
-            failure = Failure(event.cause, text, event.ranks, event.module)
-            self._engine.stop(failure, "the run would end without them", f"The last event was at {event.message}")
 
     @contextmanager
     def _window_set_aside(self) -> Iterator[None]:

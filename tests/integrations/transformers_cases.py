@@ -13,6 +13,7 @@ from integrations.transformers_rig import (
     Wrecker,
     build,
     build_dpo,
+    classifier,
     events,
     interventions,
     language_model,
@@ -344,6 +345,16 @@ def case_a_rollback_takes_the_whole_trainer_back(folder):
         assert all(row.get("loss", 0) < 4 and row.get("eval_loss", 0) < 4 for row in logs(ours))
         assert checkpoints(folder / name) == [4, 8, 12] and not list((folder / name).glob("abandoned*"))
         assert all(map(is_sound, (folder / name).glob("checkpoint-*")))
+
+
+@on(1, also=2)
+def case_a_classifier_that_is_wrecked_at_its_last_step_is_not_saved(folder):
+    """Its loss stays below the ceiling of so young a run."""
+    rows = [{**row, "labels": int(row["input_ids"][1] > 15)} for row in sentences(20 * world_size())]
+    ours = train(folder, classifier(), rows, {}, callbacks=[Wrecker(5, factor=-20)], save_strategy="epoch")
+    assert interventions(ours.trainer) == {"rollback": 1}
+    assert checkpoints(folder) == [5] and is_sound(folder / "checkpoint-5")
+    assert rank() or "far more in one step" in events(folder)[0]["message"]
 
 
 def case_a_rollback_with_a_stream_of_samples(folder):

@@ -31,6 +31,14 @@ def language_model(dropout=0.1):
     return transformers.LlamaForCausalLM(config)
 
 
+def classifier():
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    return transformers.BertForSequenceClassification(config)
+
+
 def with_lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.1))
 
