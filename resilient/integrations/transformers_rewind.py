@@ -45,7 +45,7 @@ class Rewinder:
     def __init__(self, trainer: Any, driver: Driver, output: Path, log_news: Callable[[], None]) -> None:
         self._trainer, self._driver, self._output, self._log_news = trainer, driver, output, log_news
         self._run_epoch, self._get_batch_samples = trainer._run_epoch, trainer.get_batch_samples
-        self._log_save_evaluate = trainer._maybe_log_save_evaluate
+        self._log_save_evaluate, self._evaluate = trainer._maybe_log_save_evaluate, trainer.evaluate
         self._save_optimizer, self._save = trainer._save_optimizer_and_scheduler, trainer._save_checkpoint
         self._batches: Iterator[Any] = iter(())
         self._saved_steps: set[int] = set()
@@ -69,6 +69,12 @@ class Rewinder:
             self._driver.verify(final=control.should_training_stop)
             self._log_news()
         self._log_save_evaluate(*arguments, **options)
+
+    def _evaluate_verified(self, *arguments: Any, **options: Any) -> Any:
+        """A callback may ask for an evaluation of its own."""
+        self._driver.verify(final=False)
+        self._log_news()
+        return self._evaluate(*arguments, **options)
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         self._saved_steps.add(self._trainer.state.global_step)
@@ -103,7 +109,8 @@ class Rewinder:
         run = self._run_epoch
         while True:
             try:
-                run(**arguments)
+                with replaced(trainer, evaluate=self._evaluate_verified):
+                    run(**arguments)
                 if epoch + 1 >= trainer.state.num_train_epochs:
                     self._driver.verify(final=True)
                 return

@@ -351,10 +351,23 @@ def case_a_rollback_takes_the_whole_trainer_back(folder):
 def case_a_classifier_that_is_wrecked_at_its_last_step_is_not_saved(folder):
     """Its loss stays below the ceiling of so young a run."""
     rows = [{**row, "labels": int(row["input_ids"][1] > 15)} for row in sentences(20 * world_size())]
-    ours = train(folder, classifier(), rows, {}, callbacks=[Wrecker(5, factor=-20)], save_strategy="epoch")
+    ours = train(
+        folder, classifier(), rows, {}, callbacks=[Wrecker(5, factor=30)], save_strategy="epoch", learning_rate=1e-5
+    )
     assert interventions(ours.trainer) == {"rollback": 1}
     assert checkpoints(folder) == [5] and is_sound(folder / "checkpoint-5")
     assert rank() or "far more in one step" in events(folder)[0]["message"]
+
+
+def case_a_callback_does_not_evaluate_wrecked_weights(folder):
+    class Evaluator(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            losses.append(trainer.evaluate()["eval_loss"])
+
+    losses, callbacks = [], [Wrecker(2), Evaluator()]
+    trainer, _ = build(folder, language_model(), sentences(12), eval_rows=sentences(4), callbacks=callbacks)
+    protect(trainer).train()
+    assert interventions(trainer) == {"rollback": 1} and len(losses) == 4 and all(map(math.isfinite, losses))
 
 
 def case_a_rollback_with_a_stream_of_samples(folder):
