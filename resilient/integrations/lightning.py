@@ -166,8 +166,7 @@ class Run:
             timeout.total_seconds(), {f"average{n}": own for n, own in enumerate(averages)}
         )
         output = _local(trainer.log_dir or trainer.default_root_dir)
-        folder = None if options.folder is None else Path(options.folder)
-        record = Record(output, folder, trainer.is_global_zero, resumed=trainer.global_step > 0)
+        record = Record(output, options.folder, trainer.is_global_zero, resumed=trainer.global_step > 0)
         self._mixed = MIXED.get(self._plugin.precision)
         caches = bool(self._mixed and self._plugin.autocast_context_manager()._cache_enabled)
         self._cast_cache = partial(_cast_cache, caches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -24,10 +25,10 @@ ABANDONED = "abandoned"
 class Record:
     """Owns metrics.jsonl, the summary and the report, and the counts that go to the host's loggers."""
 
-    def __init__(self, output: Path | None, folder: Path | None, first: bool, resumed: bool) -> None:
+    def __init__(self, output: Path | None, folder: str | os.PathLike[str] | None, first: bool, resumed: bool) -> None:
         """`output` is the host's folder, and `folder` the one that the user chose for the guard's files."""
         self._output, self._first = output, first
-        self.folder = folder or (output and output / OWN_FOLDER)
+        self.folder = Path(folder) if folder else output and output / OWN_FOLDER
         self._rows: RowLog | None = None
         self._counts: Counter[str] = Counter()
         self._has_news = False

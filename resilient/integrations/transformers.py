@@ -109,8 +109,7 @@ class Run:
         self.trainer, self.model, self.options = trainer, model, trainer._resilient_options
         options, output = self.options.in_a_host(trainer.args.ddp_timeout, {}), Path(trainer._get_output_dir(trial))
         saved = load_guard_state(Path(checkpoint)) if checkpoint else None
-        folder = None if options.folder is None else Path(options.folder)
-        record = Record(output, folder, trainer.is_world_process_zero(), resumed=bool(checkpoint))
+        record = Record(output, options.folder, trainer.is_world_process_zero(), resumed=bool(checkpoint))
         self._guard_clips = options.clip is None and _clips_as_the_guard_does(trainer)
         if self._guard_clips:
             options = replace(options, clip={"name": "norm", "max_norm": trainer.args.max_grad_norm})
