@@ -14,7 +14,7 @@ from shapes import out_of_memory, strike
 FAULTS = ["bad samples", "bad samples", "bad batch", "NaN", "no memory", "no memory", "too large", "bad weight"]
 
 
-def storm(name, seed, batches, rate=0.15):
+def storm(name, seed, batches, rate=0.25):
     """The samples that were blamed though sound, the count of each remedy, and the last weights."""
     options = {"snapshot_steps": 3, "trust_steps": 2, "max_bad_share": 1, "max_rollbacks": 100, "lr_cut": 1}
     shape = getattr(shapes, name)(accumulation=1 + seed % 2, recovery=options)

@@ -101,8 +101,8 @@ class SnapshotStore:
         needed = if_pinned if pin else live.nbytes
         spare, probation = self._make_room(needed), self.trust.probation(passed=trusted)
         if self.nbytes + needed <= self.cap:
-            model = {name for name in live.tensors if name.startswith("model/")}
-            self._transfer = transfer = Transfer(live.tensors, spare, pin, urgent=model)
+            callers = {name for name in live.tensors if name.startswith(("model/", "state:"))}  # who may change them
+            self._transfer = transfer = Transfer(live.tensors, spare, pin, urgent=callers)
             copy = Packed(live.skeleton, transfer.copies)
             taken: Snapshot | None = Snapshot(step, copy, probation, transfer=transfer)
         else:
