@@ -49,7 +49,7 @@ class _Taint:
     spots: Spots
 
     def foremost(self) -> Origin:
-        return min(self.spots, key=lambda origin: PRECEDENCE[origin.kind])
+        return min(self.spots, key=_precedence)
 
 
 class OriginTracer(TorchDispatchMode):
@@ -255,8 +255,13 @@ def origin_of_traceback(error: BaseException, module: str | None) -> Origin:
     return Origin("raised", None, "forward", place_of(reversed(frames)), module, cure=cures.of_exception(error))
 
 
+def _precedence(origin: Origin) -> tuple[int, bool]:
+    """Of two constants, a -inf is likely to be a mask."""
+    return PRECEDENCE[origin.kind], origin.kind == "constant" and "-inf" in origin.detail
+
+
 def _foremost(origins: Iterable[Origin | None]) -> Origin | None:
-    return min((origin for origin in origins if origin), key=lambda origin: PRECEDENCE[origin.kind], default=None)
+    return min((origin for origin in origins if origin), key=_precedence, default=None)
 
 
 def _stack() -> list[Frame]:
