@@ -24,6 +24,7 @@ _USUAL_INDEXES = ("metadata.csv", "metadata.jsonl", "manifest.jsonl", "manifest.
 _COMMON_VOICE = {"validation": "dev.tsv", "test": "test.tsv"}
 _INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _NOT_INDEXES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # Hugging Face's own
+_CACHED_SHARD = r"cache-[0-9a-f_of]+\.arrow"  # `Dataset.map` leaves a copy of the rows beside the saved ones.
 
 
 def read_corpus(path: Path, reading: Reading | None = None) -> list[Entry]:
@@ -77,9 +78,9 @@ def _read_file(path: Path, reading: Reading) -> Iterable[Entry]:
     if name.endswith(SHARD_SUFFIXES):
         return read_parquet(path, reading)
     if name.removesuffix(".txt") in ("wav.scp", "text", "segments") and kaldi_file(path.parent, "wav.scp"):
-        return read_kaldi(path.parent)
+        return read_kaldi(path.parent, reading)
     if name.endswith(".trans.txt"):
-        return read_librispeech(path)
+        return read_librispeech(path, reading)
     if next(read_lines(path), None) is None:
         raise InputError(f"{path} is empty")
     return (entry for entry, _ in read_manifest(path, reading)) if is_manifest(path) else read_table(path, reading)
@@ -87,14 +88,14 @@ def _read_file(path: Path, reading: Reading) -> Iterable[Entry]:
 
 def _read_folder(folder: Path, reading: Reading) -> Iterable[Entry]:
     if kaldi_file(folder, "wav.scp"):
-        return read_kaldi(folder)
+        return read_kaldi(folder, reading)
     children = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
     for name in (*_USUAL_INDEXES, _COMMON_VOICE.get(str(reading.split)), "train.tsv", "validated.tsv"):
         if name in children:
             return _read_file(children[name], reading)
     files = list(files_under(folder))
     if transcripts := [path for path in files if path.name.lower().endswith(".trans.txt")]:
-        return (entry for transcript in transcripts for entry in read_librispeech(transcript))
+        return (entry for transcript in transcripts for entry in read_librispeech(transcript, reading))
     indexes = _indexes([path for name, path in children.items() if name.endswith(_INDEX_SUFFIXES)])
     if len(indexes) == 1:
         try:
@@ -104,6 +105,7 @@ def _read_folder(folder: Path, reading: Reading) -> Iterable[Entry]:
                 return entries
             raise
     shards = [path for name, path in children.items() if name.endswith(SHARD_SUFFIXES)]
+    shards = [path for path in shards if not re.fullmatch(_CACHED_SHARD, path.name)] or shards
     lists = [path for name, path in children.items() if name.endswith((".txt", ".list")) and "readme" not in name]
     subfolders = [path for path in children.values() if path.is_dir() and not _leads_back(path)]
     if (wanted := _of_split(folder, indexes, reading)) and len(wanted) == 1:

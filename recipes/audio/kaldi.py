@@ -10,13 +10,15 @@ from pathlib import Path
 from resilient import InputError
 
 from .clip import AudioFinder, Clip, Entry, Refused
+from .columns import Columns, text_columns
 from .lines import read_lines
+from .reading import Reading
 from .segments import parse_seconds
 
 
-def read_librispeech(transcript: Path) -> Iterator[Entry]:
+def read_librispeech(transcript: Path, reading: Reading | None = None) -> Iterator[Entry]:
     find = AudioFinder(transcript)
-    for key, text in _read_map(transcript).items():
+    for key, text in _read_texts(transcript, reading).items():
         yield text if isinstance(text, Refused) else Clip(find(key), text)
 
 
@@ -26,11 +28,11 @@ def kaldi_file(folder: Path, name: str) -> Path | None:
     return next((path for path in spellings if path.is_file()), None)
 
 
-def read_kaldi(folder: Path) -> Iterator[Entry]:
+def read_kaldi(folder: Path, reading: Reading | None = None) -> Iterator[Entry]:
     """Reads `wav.scp`, with `text` and `segments` where they exist."""
     find = AudioFinder(folder / "wav.scp")
     recordings = _read_map(kaldi_file(folder, "wav.scp") or folder / "wav.scp")
-    texts = _read_map(path) if (path := kaldi_file(folder, "text")) else {}
+    texts = _read_texts(path, reading) if (path := kaldi_file(folder, "text")) else {}
     segments = _read_map(path) if (path := kaldi_file(folder, "segments")) else None
     if not recordings:
         raise InputError(f"{folder / 'wav.scp'} is empty")
@@ -82,6 +84,23 @@ def _unquoted(line: str, delimiter: str) -> str:
     except csv.Error:
         return line
     return " ".join(cells) if delimiter != "\t" or re.search(r'^"|""|\t".*[,;]', line) else line
+
+
+def _read_texts(path: Path, reading: Reading | None) -> dict[str, str | Refused]:
+    """Where tabs divide most of the texts, they are the columns of a table, and only one is the transcript."""
+    texts = _read_map(path)
+    rows = {
+        key: {str(number): cell.strip() for number, cell in enumerate([key, *text.split("\t")], 1)}
+        for key, text in texts.items()
+        if isinstance(text, str)
+    }
+    if 2 * sum(len(row) > 2 for row in rows.values()) <= len(rows):
+        return texts
+    columns = Columns(path, list(rows.values()), AudioFinder(path), reading or Reading())
+    columns.take("id", ["1"])
+    names = text_columns(columns, "1")
+    columns.reading.notes.append(f"Columns of {path}: text from {columns.shown(names[:1])}.")
+    return texts | {key: next((row[name] for name in names if row.get(name)), "") for key, row in rows.items()}
 
 
 def _read_map(path: Path) -> dict[str, str | Refused]:

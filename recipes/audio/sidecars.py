@@ -17,10 +17,10 @@ from .options import CorpusOptions
 from .reading import Reading, field_name
 from .rows import Row, read_rows
 
-_SUFFIXES = (".normalized.txt", ".original.txt", ".wav.txt", ".txt", ".lab", ".srt", ".vtt")
+_SUFFIXES = (".normalized.txt", ".original.txt", ".wav.txt", ".flac.txt", ".mp3.txt", ".txt", ".lab", ".srt", ".vtt")
 _TIME = r"\d[\d.,:]*"
 _TIMED_LINE = re.compile(rf"\s*({_TIME})\s+({_TIME})\s+(.*[^\W\d].*)")  # as Audacity and TIMIT write them
-_CUE = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})")
+_CUE = re.compile(rf"\s*\[?({_TIME})\s*-->\s*({_TIME})(?:\](.*))?")  # Whisper prints [start --> end] text
 
 
 def read_sidecars(folder: Path, files: Sequence[Path], reading: Reading) -> list[Entry]:
@@ -87,7 +87,7 @@ def _cues(lines: list[str]) -> list[Fields]:
     cues: list[Fields] = []
     for line, following in zip(lines, [*lines[1:], ""]):
         if times := _CUE.match(line):
-            cues.append({"start": times[1], "end": times[2], "text": ""})
+            cues.append({"start": times[1], "end": times[2], "text": times[3] or ""})
         elif cues and not (line.isdigit() and _CUE.match(following)):  # which is the next cue's number
             cues[-1]["text"] += " " + re.sub(r"<[^<>]*>", "", line)
     return cues

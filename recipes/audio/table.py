@@ -51,13 +51,22 @@ def _rows(path: Path, find: AudioFinder, reading: Reading) -> Iterator[Row]:
     if any(find.existing(line) for _, line in head):
         return ((f"{path}:{number}", {"audio": line}) for number, line in _filled_lines(path))
     if any(find.existing(line.split()[0]) for _, line in head):
-        lines = _filled_lines(path)
-        return ((f"{path}:{number}", dict(zip(("audio", "text"), line.split(maxsplit=1)))) for number, line in lines)
+        return _spaced_rows(path)
     raise InputError(
         f"{path} is not a corpus index: expected JSON lines, lines of id|text, or a table with a column that names "
         f"audio files. If it has one, name the columns with {reading.key('audio_column')}=NAME and "
         f"{reading.key('text_column')}=NAME."
     )
+
+
+def _spaced_rows(path: Path) -> Iterator[Row]:
+    """Lines of `audio text`. Times before the text and cells after a tab are columns, if nearly all lines have them."""
+    lines = list(_filled_lines(path))
+    cells = [re.findall(r"^\S+|(?<=\s)\d+[.:][\d.:]+(?=\s)|\S[^\t]*", line.strip()) for _, line in lines]
+    has_columns = sum(len(row) > 2 for row in cells) > 0.9 * len(cells)
+    for (number, line), row in zip(lines, cells):
+        names = [str(n + 1) for n in range(len(row))] if has_columns else ["audio", "text"]
+        yield f"{path}:{number}", dict(zip(names, row if has_columns else line.split(maxsplit=1)))
 
 
 def _words(cells: list[str]) -> set[str]:

@@ -237,3 +237,34 @@ def test_sidecars_that_differ_are_not_guessed_at(tmp_path):
 def test_a_format_that_cannot_be_decoded_is_named(tmp_path, head, message):
     with pytest.raises(BadAudio, match=message):
         decode(Clip(str(write(tmp_path, {"a.wav": head + bytes(100)}))), 9)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"wav.scp": "x x.wav\ny y.wav\n", "text": "x\tgood day\t1.5\ny\tsee you\t1.0\n"},
+        {"wav.scp": "x x.wav\ny y.wav\n", "text": "x\tspk1\tgood day\ny\tspk2\tsee you\n"},
+        {"1.trans.txt": "x good day\t1.5\ny see you\t1.0\n"},
+        {"list.txt": "x.wav 1.50 good day\ny.wav 1.00 see you\n"},
+    ],
+)
+def test_another_column_does_not_join_the_transcript(tmp_path, files):
+    assert read(write(record(tmp_path), files)) == WHOLE
+
+
+def test_times_in_a_plain_line_do_not_join_the_transcript(tmp_path):
+    path = write(record(tmp_path), {"list.txt": "talk.wav 0.0 1.5 good day\ntalk.wav 2.0 3.0 see you\n"})
+    with pytest.raises(InputError, match="start_column"):
+        read(path)
+    assert read(path, start_column=2, end_column=3) == CUT
+    write(tmp_path, {"talk.txt": "[00:00.000 --> 00:01.500]  good day\n[00:02.000 --> 00:03.000]  see you\n"})
+    assert [clip for clip in read(tmp_path) if clip[1]] == CUT
+
+
+def test_arrow_shards_are_read_without_their_cached_copies(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("RESILIENT_CACHE", str(tmp_path / ".cache"))
+    table = pyarrow.table({"audio": [{"bytes": (home / "x.wav").read_bytes()}], "text": ["good day"]})
+    for name in ("data-00000-of-00001.arrow", "cache-01ab.arrow"):
+        with pyarrow.ipc.new_stream(str(tmp_path / name), table.schema) as writer:
+            writer.write_table(table)
+    assert [clip[1] for clip in read(tmp_path)] == ["good day"]
