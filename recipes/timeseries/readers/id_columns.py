@@ -76,7 +76,8 @@ def _refuse_part_of_time(cells: Cells, column: int, times: np.ndarray) -> None:
     counts = (4, 12, 52, 53) if years else (24, 48, 96, 144, 288) if days else ()
     labels = pc.unique(as_text(cells.columns[column]))
     counted = len(labels) in counts and matches(labels, r"^\d{1,3}$").all() and matches(labels, "^0*1$").any()
-    if counted or _PART_OF_TIME.fullmatch(cells.keys[column]):
+    clocks = days and len(labels) >= 12 and matches(labels, r"^([01]?\d|2[0-4])[:.h]?(00|15|30|45)$|^0$").all()
+    if counted or clocks or _PART_OF_TIME.fullmatch(cells.keys[column]):
         name = cells.names[column]
         raise InputError(
             f"{cells.path}: column {name!r} may tell {len(labels)} series apart, or be a part of the time. Name it in "

@@ -20,6 +20,7 @@ from .timestamps import Times, looks_like_date, parse_times
 _NOT_DATA = r"(?i)^(#|```|(grand )?totals?\b|sum\b|summe\b|average\b|mean\b|source\b|notes?\b)"
 _CALENDARS = [("year", "month", "day", "hour", "minute"), ("year", "quarter"), ("year", "week")]
 _SPELLINGS = {
+    "year": "isoyear",
     "month": "mo|mon|mnth|monthno|monthnum",
     "quarter": "qtr",
     "week": "wk|weekno|weeknum|weeknumber|weekofyear|isoweek",
@@ -117,6 +118,9 @@ def _main_column(cells: Cells) -> int:
             return column
     if named:
         return named[0]
+    for column, key in enumerate(cells.keys):
+        if re.fullmatch("isoyear|(year|yr|cal|iso)(week|wk|month)|yyyy(mm|ww|mmdd)", key):
+            return cells.keys.index("isoyear") if "isoyear" in cells.keys else column
     if not cells.names[0] and matches(as_text(cells.columns[0][:7]), r"^\d+$").all():
         return 0  # The index that pandas writes.
     raise InputError(
@@ -185,7 +189,7 @@ def _as_clock(part: pa.Array, role: str) -> pa.Array:
     ):
         return pc.replace_substring_regex(part, _INTERVAL, r"\1")  # With one or two endings, those are zones.
     if not matches(distinct, r"^\d{1,4}$").all():
-        return part
+        return pc.replace_substring_regex(part, r"(?i)^(\d\d?) ?([ap]m)$", r"\1:00 \2")
     numbers = pc.cast(part, pa.int64()).to_numpy()
     if role == "hour" or numbers.max() <= 25:
         minutes = 60 * numbers

@@ -116,6 +116,8 @@ def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
     """202107 and 2021-07 are weeks if the column's name says so or they run past 13. 20213 may be a quarter."""
     if re.search("quarter|qtr", key):
         return pc.replace_substring_regex(texts, r"^(\d{4})[-/. ]?0?([1-4])$", r"\1Q\2")
+    if re.search("week|wk|woche|kw$", key):
+        texts = pc.replace_substring_regex(texts, r"^(\d\d?)[-/.]((?:19|20)\d\d)$", r"\2-\1")
     if not matches(texts, _YEAR_AND_WEEK).all():
         return texts
     numbers = np.unique(pc.cast(pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\2\3"), pa.int64()).to_numpy())
