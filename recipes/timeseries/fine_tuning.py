@@ -49,7 +49,8 @@ def read_with_inherited(
         past = sorted([*(options.past_covariates or []), *inherited.intersection(old.past)])
         extended = replace(options, known_covariates=known, past_covariates=past)
         try:
-            return extended, read(extended)
+            found = read(extended)
+            return replace(extended, categories=found.categories), found
         except MissingColumn as error:
             if error.column not in inherited:
                 raise

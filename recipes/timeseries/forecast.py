@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 POINTS_PER_BATCH = 4096
 DEFAULT_LEVELS = (0.05, 0.1, 0.25, 0.75, 0.9, 0.95)
-_READING = [key for key in ReadOptions.__dataclass_fields__ if not key.endswith("_covariates")]
+_READING = [key for key in ReadOptions.__dataclass_fields__ if not key.endswith(("_covariates", "categories"))]
 
 
 class TrainedForecaster:

@@ -87,8 +87,9 @@ def build(
         *(time_column, id_columns, value_columns, freq, dayfirst, date_format, decimal, repeats),
         *(gaps, time_zone, times_in_header, known_covariates, past_covariates),
     )
-    old = Covariates.of_run(previous or {})
-    reading, found = fine_tuning.read_with_inherited(partial(_read, "data", data), reading, old)
+    old, read_before = Covariates.of_run(previous or {}), (previous or {}).get("reading") or {}
+    old_columns = Covariates(read_before.get("known_covariates") or [], read_before.get("past_covariates") or [])
+    reading, found = fine_tuning.read_with_inherited(partial(_read, "data", data), reading, old_columns)
     frequency = found.series[0].frequency
     season = season or found.season or frequency.season
     if found.unused and value_columns is None:
@@ -106,7 +107,9 @@ def build(
     if calendar is None and frequency.unit != "step":
         calendar = old.calendar
     features = choose_calendar(calendar, frequency, typical_length(found.series))
-    covariates = Covariates(reading.known_covariates or [], reading.past_covariates or [], features)
+    covariates = Covariates(
+        reading.expanded(reading.known_covariates), reading.expanded(reading.past_covariates), features
+    )
 
     held_out = None if val_data is None else _read("val_data", val_data, reading)
     cut = partial(_windows, sizes=window, covariates=covariates, stride=stride, season=season, standardize=standardize)

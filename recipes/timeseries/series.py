@@ -165,7 +165,7 @@ def to_wall_clock(instants: np.ndarray, zone: str) -> np.ndarray:
 class Collection:
     """What a file holds: series of one frequency, what was refused, and the horizon and season if it states them.
 
-    `unused` names the columns of a table that were given no role.
+    `unused` names the columns of a table that were given no role, and `categories` are those of its text covariates.
     """
 
     series: list[Series]
@@ -173,3 +173,4 @@ class Collection:
     horizon: int | None = None
     season: int | None = None
     unused: list[str] = field(default_factory=list)
+    categories: dict[str, list[str]] = field(default_factory=dict)

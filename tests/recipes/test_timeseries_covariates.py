@@ -136,7 +136,7 @@ def test_covariates_of_any_size_give_a_finite_gradient(recipe_of):
 
 def test_covariates_that_cannot_be_used_are_named(recipe_of, caplog):
     with pytest.raises(InputError, match="line 2, column 'sky': 'rain' is not a number"):
-        recipe_of(shop().assign(sky="rain"), known_covariates="sky")
+        recipe_of(shop().assign(sky=["rain", *range(199)]), known_covariates="sky")
     with pytest.raises(InputError, match="'price' has no value"):
         recipe_of(shop().assign(price=np.nan), known_covariates="price")
     recipe_of(shop(), **ROLES)
@@ -255,3 +255,22 @@ def test_validation_moves_before_an_outage(recipe_of, caplog):
     assert recipe.val_data[-1]["target"].tolist() == [146, 147, 148, 149]
     with pytest.raises(InputError, match="no values from 2024-05-30.*recipe.split"):
         recipe_of(frame, split=[160, 180, 200])
+
+
+def test_text_categories_keep_their_flags_in_forecasts_and_fine_tuning(recipe_of, caplog):
+    frame = shop(future=4).drop(columns="visits")
+    frame = frame.assign(sky=np.where(frame.promo, "Rain", "sun"), feast=["Easter"] + [None] * 199)
+    recipe = awake(recipe_of(frame, known_covariates=["sky", "promo", "feast"]))
+    flags = ["feast=", "feast=easter", "promo", "sky=rain", "sky=sun"]
+    assert recipe.metadata["covariates"]["known"] == flags
+    expected = [[0, 1, frame.promo[0], frame.promo[0], not frame.promo[0]], [1, 0, *[frame.promo[1]] * 2]]
+    table = recipe.train_data.parts[0].series.covariates
+    assert [table[:, 0].tolist(), table[:4, 1].tolist()] == expected
+    model = loaded(recipe)
+    sunny = model.forecast(frame.assign(sky="sun"))["median"]
+    assert np.allclose(model.forecast(frame.assign(sky="SUN").tail(30))["median"], sunny)
+    assert not np.allclose(model.forecast(frame.assign(sky="hail"))["median"], sunny)
+    assert "'hail', which training did not see" in caplog.text
+    with pytest.raises(InputError, match="needs 'sky"):
+        model.forecast(frame.assign(sky=frame.sky[:-1]))
+    assert recipe_of(frame, previous=metadata_of(recipe)).metadata["covariates"]["known"] == flags

@@ -223,3 +223,25 @@ def test_a_data_frame_reads_like_its_file(read, case):
     frame = pd.read_csv(io.StringIO(text), parse_dates=["when"] if "when" in text else False)
     [series] = read_frame(frame, ReadOptions()).series
     assert (series.timestamps(0, 1), series.values.tolist()) == ([start], list(range(count)))
+
+
+def test_totals_and_serial_numbers_are_not_series(read):
+    table = "sku,d_1,d_2,d_3\nTotal,{},7,9\na,1,2,3\nb,4,5,6\n"
+    assert [(one.name, one.values[0]) for one in read(table.format(5))] == [("a", 1), ("b", 4)]
+    assert len(read(table.format(50))) == 3
+    ledger = "InvoiceNo,date,paid\n71,2024-01-01,5\n72,2024-01-02,6\n73,2024-01-03,7\n"
+    assert [one.name for one in read(ledger)] == ["paid"]
+
+
+@pytest.mark.parametrize(("name", "layout"), [("hhmm", "%H%M"), ("slot", "%I %p")])
+def test_times_of_day_without_a_colon_are_not_taken_for_series(read, name, layout):
+    table = down(f"date,{name},load", times("2024-01-01", 96, "h", f"%Y-%m-%d,{layout}"))
+    with pytest.raises(InputError, match="time_column"):
+        read(table)
+    assert read(table, time_column=["date", name])[0].values.tolist() == list(range(96))
+
+
+@pytest.mark.parametrize(("name", "layout"), [("KW", "%V/%G"), ("CALWEEK", "%V.%G"), ("ISO_YEAR,ISO_WEEK", "%G,%V")])
+def test_weeks_as_business_software_writes_them(read, name, layout):
+    (one,) = read(down(f"{name},sold", times("2020-11-02", 30, "7D", layout)))
+    assert (one.timestamps(0, 1), one.values.tolist()) == (["2020-11-02"], list(range(30)))

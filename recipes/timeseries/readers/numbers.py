@@ -18,7 +18,7 @@ _STYLES = {
     "point": r"^[+-]?((\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?|\.\d+)" + _EXPONENT,
     "comma": r"^[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)" + _EXPONENT,
 }
-_MISSING = r"(?i)^(|[+-]?nan|na|n/a|n\.a\.|#n/a|<na>|null|none|missing|\?|-+|–|—|\.+)$"
+MISSING = r"(?i)^(|[+-]?nan|na|n/a|n\.a\.|#n/a|<na>|null|none|missing|\?|-+|–|—|\.+)$"
 _BROKEN = r"(?i)^([+-]?(inf|infinity|∞)|#[a-z/0]+[!?]|#{2,})$"
 _REWRITES = [
     ("−", "-"),
@@ -60,7 +60,7 @@ def parse_numbers(
     others = cells.take(rest)
     broken = matches(others, _BROKEN)
     values[rest[broken]] = np.inf
-    text[rest[broken | matches(others, _MISSING)]] = False
+    text[rest[broken | matches(others, MISSING)]] = False
     return values, text
 
 

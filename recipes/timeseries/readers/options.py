@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from zoneinfo import ZoneInfo
 
@@ -45,6 +45,7 @@ class ReadOptions:
     times_in_header: bool | None = None
     known_covariates: Sequence[str] | str | None = None
     past_covariates: Sequence[str] | str | None = None
+    categories: Mapping[str, list[str]] | None = None  # Those of the covariates that held text in training.
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
@@ -65,6 +66,11 @@ class ReadOptions:
     @property
     def covariates(self) -> list[str]:
         return [*(self.known_covariates or []), *(self.past_covariates or [])]
+
+    def expanded(self, covariates: Sequence[str] | None) -> list[str]:
+        """The names, with one such as `weather=rain` for each category."""
+        flags = {name: [f"{name}={label}" for label in labels] for name, labels in (self.categories or {}).items()}
+        return [flag for name in covariates or [] for flag in flags.get(name, [name])]
 
     @property
     def rows_are_steps(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from resilient import InputError
 
 from ..series import Collection, Frequency
+from .categories import NO, YES, find_categories, one_hot
 from .cells import Cells, as_text, is_text, listed
 from .grid import Rows, to_series
 from .header_times import HeaderTimes, find_header_times
@@ -20,9 +22,16 @@ from .numbers import MAX_MAGNITUDE, matches, parse_numbers
 from .options import ReadOptions
 from .time_columns import drop_rows_without_time, find_time_columns, read_times
 
-_TARGET_NAMES = ("y", "target", "value", "values")  # In a wide table, "value" may be one measure of several.
+_TARGET_NAMES = (
+    "y",
+    "target",
+    "targetvalue",
+    "value",
+    "values",
+)  # In a wide table, "value" may be one measure of several.
 _COUNTERS = {"id", "index", "row", "unnamed0", "year", "quarter", "month", "week", "weekday", "day", "hour"}
-_YES, _NO = "(?i)^(true|yes|y|wahr|ja)$", "(?i)^(false|no|n|falsch|nein)$"
+_SERIAL = re.compile(r"([ _.-](id|Id|ID|no|No\.?|nbr)|[a-z](Id|ID|No))$")
+_TOTAL = r"(?i)\b(totals?|sum|summe|gesamt|all)\b"
 _NUMBER_WITH_UNIT = r"^[+-]?[\d.,]*\d ?\D{0,8}$|^[A-Z]{3} [\d.,]+$"
 
 
@@ -39,7 +48,17 @@ def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -
     free = [column for column in range(len(cells.names)) if column not in time_columns + covariates]
     ids = find_id_columns(cells, free, times.values, options)
     free = [column for column in free if column not in ids]
-    chosen, values = _values(cells, _value_columns(cells, free, bool(ids), options), covariates, options)
+    categories = find_categories(cells, covariates, options)
+    numeric = [column for name, column in zip(options.covariates, covariates) if name not in categories]
+    _flags_to_numbers(cells, numeric)
+    chosen, values = _values(cells, _value_columns(cells, free, bool(ids), options), numeric, options)
+    if categories:
+        numbers = dict(zip(numeric, values[len(chosen) :]))
+        inputs = [
+            numbers[column] if column in numbers else one_hot(cells, column, categories[name])
+            for name, column in zip(options.covariates, covariates)
+        ]
+        values = np.vstack([values[: len(chosen)], *inputs])
 
     labels = [cells.names[column] for column in chosen]
     name, count = Counter(labels).most_common(1)[0]
@@ -51,7 +70,9 @@ def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -
     else:
         names = [labels]
     series = to_series(Rows(groups, times, values, names, cells.place), options, expected)
-    return Collection(series, left_out, unused=_unused(cells, time_columns + ids + chosen + covariates))
+    return Collection(
+        series, left_out, unused=_unused(cells, time_columns + ids + chosen + covariates), categories=categories
+    )
 
 
 def _read_across(cells: Cells, header: HeaderTimes, options: ReadOptions, expected: Frequency | None) -> Collection:
@@ -70,6 +91,12 @@ def _read_across(cells: Cells, header: HeaderTimes, options: ReadOptions, expect
     # Blank cells go, since February has no 30th. The first column stays, so that each series has a row.
     kept = ~np.isnan(values)
     kept[0] = True
+    totals = _total_rows(values, groups, names)
+    left_out += [(cells.place(row), "it is the total of the other rows") for row in totals]
+    if totals:
+        kept[:, totals] = False
+        remaining = np.setdiff1d(groups, groups[totals])
+        groups, names = remaining.searchsorted(groups), [names[group] for group in remaining]
     columns, rows = np.nonzero(kept)
 
     def place(index: int) -> str:
@@ -81,12 +108,19 @@ def _read_across(cells: Cells, header: HeaderTimes, options: ReadOptions, expect
     return Collection(to_series(long, options, expected), left_out, unused=unused)
 
 
+def _total_rows(values: np.ndarray, groups: np.ndarray, names: list[str]) -> list[int]:
+    """A series' only row, if it is named like a total and the other rows add up to it. A firm may be called Total."""
+    named = matches(pa.array(names), _TOTAL)[groups]
+    sums = np.nansum(values[:, ~named], 1)
+    rows = np.flatnonzero(named & (np.bincount(groups)[groups] == 1) & ((~named).sum() > 1)).tolist()
+    return [row for row in rows if np.allclose(np.nan_to_num(values[:, row]), sums, rtol=0.01)]
+
+
 def _unused(cells: Cells, used: list[int]) -> list[str]:
     return [cells.names[column] for column in sorted(set(range(len(cells.names))) - set(used)) if cells.names[column]]
 
 
 def _covariate_columns(cells: Cells, options: ReadOptions) -> list[int]:
-    """Flags such as true and no are rewritten as numbers."""
     columns = cells.find(options.known_covariates or [], "known_covariates")
     columns += cells.find(options.past_covariates or [], "past_covariates")
     named = Counter(columns + cells.find(options.value_columns or [], "value_columns"))
@@ -96,10 +130,14 @@ def _covariate_columns(cells: Cells, options: ReadOptions) -> list[int]:
                 f"{cells.path}: column {cells.names[column]!r} is named more than once in recipe.known_covariates, "
                 "recipe.past_covariates and recipe.value_columns. Give it one role."
             )
-        if not _is_number(cells.columns[column]):
-            texts = pc.replace_substring_regex(as_text(cells.columns[column]), _YES, "1")
-            cells.columns[column] = pc.replace_substring_regex(texts, _NO, "0")
     return columns
+
+
+def _flags_to_numbers(cells: Cells, columns: list[int]) -> None:
+    for column in columns:
+        if not _is_number(cells.columns[column]):
+            texts = pc.replace_substring_regex(as_text(cells.columns[column]), YES, "1")
+            cells.columns[column] = pc.replace_substring_regex(texts, NO, "0")
 
 
 def _is_number(column: pa.Array) -> bool:
@@ -122,10 +160,11 @@ def _value_columns(cells: Cells, free: list[int], long: bool, options: ReadOptio
     _refuse_unnamed_cells(cells, free)
     if options.value_columns is not None:
         return cells.find(options.value_columns, "value_columns")
-    targets = [column for column in free if cells.keys[column] in _TARGET_NAMES[: None if long else 2]]
+    targets = [column for column in free if cells.keys[column] in _TARGET_NAMES[: None if long else 3]]
     if len(targets) == 1 and "x" not in cells.keys:
         return targets
-    return [column for column in free if cells.names[column] and cells.keys[column] not in _COUNTERS]
+    named = [column for column in free if cells.names[column] and cells.keys[column] not in _COUNTERS]
+    return [column for column in named if not _SERIAL.search(cells.names[column])] or named
 
 
 def _values(
@@ -155,7 +194,7 @@ def _values(
                 index = n * rows + int(words.argmax())
                 advice = "Correct or empty it, or choose the series with recipe.value_columns."
                 if column in covariates:
-                    advice = "A covariate holds numbers, or true and false. Give each category a column of 0 and 1."
+                    advice = "A covariate holds numbers, or true and false, or else names of categories throughout."
                 raise InputError(f"{place(index)}: {flat[index].as_py()[:60]!r} is not a number. {advice}")
     for column in columns:
         if _is_number(cells.columns[column]):
