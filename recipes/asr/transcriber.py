@@ -148,7 +148,10 @@ def _seam(words: Sequence[Word], start: float, end: float) -> float:
 def _in_memory(audio: Any, rate: Any) -> Recording:
     if isinstance(audio, torch.Tensor):
         audio = (audio.float() if audio.dtype == torch.bfloat16 else audio).detach().cpu()
-    array = np.asarray(audio)
+    try:
+        array = np.asarray(audio)
+    except ValueError:
+        raise InputError("audio is not an array of numbers. Give the samples first, and then their rate.") from None
     if array.dtype.kind not in "fiu" or not array.ndim:
         raise InputError(f"audio must be a path, an array of real numbers or a list of them, not {audio!r:.60}")
     if not (isinstance(rate, Real) and 1000 <= float(rate) <= 1e6):

@@ -285,3 +285,8 @@ def test_chunks_without_pauses_are_joined_with_nothing_lost_or_doubled(words, ch
     heard = transcriber.transcribe(tones(sounds), 8000, chunk_seconds=chunk_seconds)
     assert heard.text == sounds.replace("真", characters[2])
     assert heard.words[-1].end == pytest.approx(len(sounds) / 5, abs=0.05)
+
+
+def test_a_rate_before_its_samples_is_refused(loaded):
+    with pytest.raises(InputError, match="samples first"):
+        loaded.transcribe((8000, torch.zeros(800).numpy()))
