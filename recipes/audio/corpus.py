@@ -152,7 +152,7 @@ def _of_split(folder: Path, paths: Sequence[Path], reading: Reading) -> list[Pat
 def _warn_of_mixed_splits(folder: Path, entries: Sequence[Entry], reading: Reading) -> None:
     root = os.path.normpath(folder.absolute()) + os.sep
     paths = (entry.path for entry in entries if isinstance(entry, Clip) and entry.path.startswith(root))
-    tops = {inside.partition(os.sep)[0] for path in paths if os.sep in (inside := path[len(root) :])}
-    named = sorted(name for name in tops if split_of(name))
+    folders = {path[len(root) :].rpartition(os.sep)[0] for path in paths}
+    named = sorted({name for inside in folders for name in Path(inside).parts[:2] if split_of(name)})
     if len(set(map(split_of, named))) > 1:
         reading.warnings.append(f"{folder}: the clips of {', '.join(named)} are all read as one split.")

@@ -24,7 +24,7 @@ from .corpus import read_corpus
 from .decode import BadAudio, load
 from .messages import warn
 from .options import CorpusOptions, SpeechOptions
-from .overview import Timed, contradictions, overview, shared_clips, wordy_transcripts
+from .overview import Timed, contradictions, overview, shared_clips, unlikely_transcripts, wordy_transcripts
 from .reading import SPLIT_KEYS, Reading
 from .scan import fingerprint, scan
 from .synthetic import synthetic_corpus
@@ -150,7 +150,8 @@ def load_splits(
                 else:
                     kept.append((clip, seconds))
         notes.extend(reading.notes[:_MOST_NOTES])
-        for message in (*reading.warnings[:_MOST_NOTES], *wordy_transcripts(key, decoded), *contradictions(key, kept)):
+        doubts = (*wordy_transcripts(key, decoded), *unlikely_transcripts(key, decoded), *contradictions(key, kept))
+        for message in (*reading.warnings[:_MOST_NOTES], *doubts):
             warn(log, message)
         if not kept:
             examples = {reason: name for name, reason in reversed(refused[:100])}

@@ -57,6 +57,24 @@ def wordy_transcripts(key: str, clips: Timed) -> Iterator[str]:
         )
 
 
+def unlikely_transcripts(key: str, clips: Timed) -> Iterator[str]:
+    """Finds other fields that were read as words: class numbers, or an id at the start of each line."""
+    numbers = [item for item in clips if item[0].text and not any(map(str.isalpha, item[0].text))]
+    with_ids = [item for item in clips if _starts_with_its_name(item[0])]
+    for found, sign in ((numbers, "hold no letter"), (with_ids, "start with the name of their audio file")):
+        if 2 * len(found) > len(clips):
+            yield (
+                f"recipe.{key}: most transcripts {sign}, so another field may have been read as their text: "
+                f"{_described(*found[0])}"
+            )
+
+
+def _starts_with_its_name(clip: Clip) -> bool:
+    """A recording of one word may well be named after it."""
+    first, *rest = clip.text.split() or [""]
+    return bool(rest) and first.lower() == Path(clip.path).stem.lower()
+
+
 def contradictions(key: str, clips: Timed) -> Iterator[str]:
     """Finds audio that has several transcripts, as it does when the times of segments were not read."""
     first: dict[str, str] = {}

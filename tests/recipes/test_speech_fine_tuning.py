@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from resilient import InputError
 from resilient.recipes.asr import build
+from resilient.recipes.audio.clip import Clip
+from resilient.recipes.audio.overview import unlikely_transcripts
 from resilient.recipes.audio.text import Vocabulary
 
 TINY = {"sample_rate": 8000, "n_fft": 320, "hop_length": 160, "n_mels": 22, "width": 8, "gating_width": 8}
@@ -95,3 +97,12 @@ def test_audio_in_both_training_and_validation_is_warned_of(corpus, caplog, tmp_
 def test_a_transcript_far_too_long_for_its_audio_is_warned_of(corpus, caplog):
     build(corpus("m.jsonl", ("a.wav", "ab" * 20), ("b.wav", "ab" * 45)), **TINY | {"hop_length": 80})
     assert "far too long for its audio in 1 clip. The worst has 45 characters a second" in caplog.text
+
+
+def test_class_numbers_and_ids_in_transcripts_are_doubted():
+    def doubts(*texts):
+        return list(unlikely_transcripts("data", [(Clip(f"/u{n}.wav", text), 1.0) for n, text in enumerate(texts)]))
+
+    assert "hold no letter" in doubts("0", "1", "yes")[0]
+    assert "name of their audio file" in doubts("u0 one two", "U1 three")[0]
+    assert not doubts("u0", "u1") and not doubts("one", "2", "three")
