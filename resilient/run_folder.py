@@ -87,7 +87,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def run_of(path: Path) -> Path:
     """The run folder that a checkpoint, a final/ or a file in either belongs to. Any other folder is itself."""
     folder = path.absolute().parent if path.is_file() else path
-    return folder.absolute().parent if folder.name == "final" or (folder / "manifest.json").exists() else folder
+    is_export = folder.name == "final" and not (folder / "recipe.json").exists()  # a run may have that name too
+    return folder.absolute().parent if is_export or (folder / "manifest.json").exists() else folder
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
