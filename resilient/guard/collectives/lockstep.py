@@ -113,7 +113,7 @@ class Lockstep:
         self._as_usual &= micro_batch.filled == 1 and micro_batch.plan.splits == 1
         with self._in_a_window:
             local.run(micro_batch, before_last)
-        if not self._coupled and was_sound and (local.error or not micro_batch.filled):
+        if not (self._coupled or self.heard) and was_sound and (local.error or not micro_batch.filled):
             self._ranks.wait(self._ranks.store.set, f"{self._key}/{self._windows}/absent", "1")
         if local.error and was_sound:
             raise_if_peer_lost(local.error)
