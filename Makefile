@@ -6,12 +6,15 @@ BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install -q
 HAS_PACKAGES = import accelerate, hydra, hypothesis, pytest, scipy, soundfile, wandb, xxhash
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-all lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python -m resilient.train +exp=tts faults=demo
 
 test: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/.installed-dev

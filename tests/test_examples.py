@@ -70,6 +70,7 @@ def flan_t5():
         pytest.skip("google/flan-t5-small is not cached, and the Hugging Face hub cannot be reached")
 
 
+@pytest.mark.slow
 @needs("transformers")
 def test_unguarded_translation_is_nan_on_every_step_and_learns_nothing(flan_t5):
     plain = run("translation.py", "--no-guard", "--batch-size", "1", "--batches", "2")
@@ -77,6 +78,7 @@ def test_unguarded_translation_is_nan_on_every_step_and_learns_nothing(flan_t5):
     assert plain.after == plain.before
 
 
+@pytest.mark.slow
 @needs("transformers")
 def test_guarded_translation_names_the_overflow_survives_padding_and_matches_fp32(flan_t5):
     guarded = run("translation.py", *SHORT_TRANSLATION)
