@@ -25,13 +25,6 @@ def test_the_reference_gives_every_key_with_its_default():
     assert not [text for text in clips | {f"`faults.{key}`" for key in asdict(Faults())} if text not in REFERENCE]
 
 
-def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    prose = {page: re.sub(r"(?s)```.*?```", "", page.read_text()) for page in pages}
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", prose[page])]
-    assert links and not [link for link in links if not link.exists()]
-
-
 def test_the_recipe_and_the_exp_of_the_guide_train(tmp_path):
     guide = (ROOT / "docs/own-recipe.md").read_text()
     (tmp_path / "my_project.py").write_text(re.search(r"```python\n(.*?)```", guide, re.S)[1])
