@@ -37,7 +37,7 @@ def with_own_backward(driver: Driver, run: Callable[[], torch.Tensor], scale: fl
 
     They stay there if they are right as they are. To be weighted, or reduced by DDP, they go through backward again.
     """
-    parameters, plain = driver.parameters, driver.plain
+    parameters, plain = driver.parameters, driver.reruns.plain
     in_buckets = driver.is_distributed and not plain  # which the next backward writes into
     earlier = {} if plain else _take_gradients(parameters, copy=in_buckets)
     value = without_gradient(run())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -16,41 +15,16 @@ from typing import Any
 
 import torch
 
-from resilient.errors import InputError
-from resilient.guard.layouts import guess_size
-from resilient.integrations.backward import with_own_backward, without_gradient
-from resilient.integrations.driver import Driver, finite_or
-from resilient.integrations.hooks import do_nothing, moved_hook, replaced
+from resilient.integrations.driver import Driver
+from resilient.integrations.hooks import do_nothing, replaced
 from resilient.integrations.lightning_rewind import Rewinder
+from resilient.integrations.lightning_step import TrainingStep
+from resilient.integrations.lightning_support import overrides, package_of, refuse, refuse_unsupported
 from resilient.integrations.record import Record, as_data, from_data
 from resilient.integrations.tallies import Place
 
 log = logging.getLogger("resilient")
-TESTED = "2.4 and 2.6"
 KEY = "resilient"  # of the guard's state in a checkpoint
-HOOKS = {
-    "_run": "",
-    "_run_stage": "",
-    "_checkpoint_connector.dump_checkpoint": "weights_only",
-    "_checkpoint_connector.restore_training_state": "",
-    "_checkpoint_connector._loaded_checkpoint": "",
-    "_logger_connector._current_fx": "",
-    "fit_loop.on_advance_end": "",
-    "fit_loop.epoch_progress": "",
-    "fit_loop.epoch_loop.run": "data_fetcher",
-    "fit_loop.epoch_loop.reset": "",
-    "fit_loop.epoch_loop.on_run_start": "data_fetcher",
-    "fit_loop.epoch_loop.val_loop.run": "",
-    "fit_loop.epoch_loop._batches_that_stepped": "",
-    "fit_loop.epoch_loop._results": "",
-    "fit_loop.epoch_loop._should_accumulate": "",
-    "fit_loop.epoch_loop.automatic_optimization.run": "optimizer batch_idx kwargs",
-    "fit_loop.epoch_loop.automatic_optimization._training_step": "kwargs",
-    "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn": "batch_idx optimizer",
-    "fit_loop.epoch_loop.automatic_optimization._optimizer_step": "batch_idx",
-    "precision_plugin._after_closure": "",
-    "precision_plugin._clip_gradients": "",
-}
 MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 METRIC_FIELDS = (
@@ -60,50 +34,11 @@ MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def install(trainer: Any) -> None:
-    _refuse(_unsupported_trainer(trainer) or _unsupported_module(trainer, trainer.lightning_module))
+    refuse_unsupported(trainer, trainer.lightning_module)
     if not hasattr(trainer, "_resilient_options"):  # unlike closures, these can be pickled for ddp_spawn
         trainer._run = partial(_run, trainer)
         trainer._checkpoint_connector.dump_checkpoint = partial(_dump_checkpoint, trainer)
         trainer._resilient_state = None  # of the guard, between two fits
-
-
-def _package(trainer: Any) -> Any:
-    old = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
-    return import_module("pytorch_lightning" if old else "lightning.pytorch")
-
-
-def _refuse(reason: str | None) -> None:
-    if reason:
-        raise InputError(f"this Lightning Trainer cannot be protected: {reason}")
-
-
-def _unsupported_trainer(trainer: Any) -> str | None:
-    strategies, name = {kind.__name__ for kind in type(trainer.strategy).__mro__}, type(trainer.strategy).__name__
-    if "DeepSpeedStrategy" in strategies:
-        return "DeepSpeed runs its own backward and update, and splits the state over the ranks"
-    if not strategies & {"SingleDeviceStrategy", "DDPStrategy"} or any("XLA" in kind for kind in strategies):
-        return f"{name} shards the model or runs its own update; use one device, or strategy='ddp'"
-    package, plugin = _package(trainer), trainer.precision_plugin
-    if hook := moved_hook(trainer, HOOKS):
-        return f"Lightning {package.__version__} has no Trainer.{hook}; the tested versions are {TESTED}"
-    ours = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
-    known = next(kind for kind in type(plugin).__mro__ if kind.__module__.startswith(package.__name__))
-    return None if known.__name__ in ours else f"the state of {known.__name__} cannot be rewound; use bf16-mixed"
-
-
-def _unsupported_module(trainer: Any, module: Any) -> str | None:
-    if module is None:
-        return None
-    if not module.automatic_optimization:
-        return (
-            "with manual optimization, training_step updates the weights itself, before the gradient can be checked; "
-            "use automatic optimization, or resilient.Guard in a loop of your own"
-        )
-    if _package(trainer).utilities.signature_utils.is_param_in_hook_signature(
-        module.training_step, "dataloader_iter", explicit=True
-    ):
-        return "training_step takes dataloader_iter, so there is no batch to run a second time"
-    return None
 
 
 def _dump_checkpoint(trainer: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -117,7 +52,7 @@ def _run(trainer: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     run, connector = partial(type(trainer)._run, trainer, model, *arguments, **options), trainer._checkpoint_connector
     if trainer.state.fn != "fit":
         return run()
-    _refuse(_unsupported_trainer(trainer) or _unsupported_module(trainer, model))
+    refuse_unsupported(trainer, model)
     restore, run_stage = connector.restore_training_state, trainer._run_stage
     if trainer.lightning_module is not model:
         trainer._resilient_state = None
@@ -137,29 +72,16 @@ def _run(trainer: Any, model: Any, *arguments: Any, **options: Any) -> Any:
         return run()
 
 
-@dataclass
-class Call:
-    """One micro-batch as Lightning's loop offered it. The guard may run it again, long afterwards too."""
-
-    batch_idx: int
-    last: bool
-    arguments: dict[str, Any]  # of training_step
-    outputs: dict[str, Any] | None = None
-    announced: bool = False  # the hooks before backward have been called
-    logged: dict[str, torch.Tensor] = field(default_factory=dict)  # over the parts so far, if it is run in parts
-    samples: int = 0  # in those parts
-
-
 class Run:
     """Owns one call of `fit`: the driver's `Host`, and what Lightning's loop is told about each micro-batch."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.module, self.options = trainer, trainer.lightning_module, trainer._resilient_options
-        self._package, self._plugin = _package(trainer), trainer.precision_plugin
+        self._plugin = trainer.precision_plugin
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
-        _refuse(_unsupported_module(trainer, self.module))
+        refuse_unsupported(trainer, self.module)
         if len(trainer.optimizers) != 1 or type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
-            _refuse("configure_optimizers must return one optimizer")
+            refuse("configure_optimizers must return one optimizer")
         timeout = getattr(trainer.strategy, "_timeout", None) or timedelta(minutes=30)
         averages = [own._average_model for own in trainer.callbacks if getattr(own, "_average_model", None) is not None]
         options = self.options.in_a_host(
@@ -174,16 +96,14 @@ class Run:
             self, self._as_accelerator(), trainer.strategy.model, trainer.optimizers[0], self._mixed, options, record,
             trainer.global_step, trainer._resilient_state,
         )  # fmt: skip
-        self._rewinder = Rewinder(trainer, self.driver, self._package, self._log_news)
+        self._rewinder = Rewinder(trainer, self.driver, package_of(trainer), self._log_news)
         metric = import_module("torchmetrics").Metric
         self._metrics: list[Any] = [module for module in self.module.modules() if isinstance(module, metric)]
         self._run_unprotected = self._loop.run
-        self._last_outputs: dict[str, Any] = {"loss": torch.zeros((), device=self.module.device)}
+        self._step = TrainingStep(trainer, self.driver)
         self._gradients: dict[torch.nn.Parameter, torch.Tensor | None] = {}
-        self._call = Call(0, True, {})
-        self._has_own_backward = self._overrides(self.module, "backward") or self._overrides(self._plugin, "backward")
         self._hooks_see_gradients = any(
-            self._overrides(owner, name) for owner in (self.module, *trainer.callbacks) for name in GRADIENT_HOOKS
+            overrides(trainer, owner, name) for owner in (self.module, *trainer.callbacks) for name in GRADIENT_HOOKS
         )
         if options.ema_decay is not None:
             trainer.ema_weights = self.driver.ema_weights
@@ -195,10 +115,6 @@ class Run:
             native_amp=False, scaler=getattr(self._plugin, "scaler", None), state=None, _optimizers=[],
             distributed_type=SimpleNamespace(value="NO"),
         )  # fmt: skip
-
-    def _overrides(self, owner: object, name: str) -> bool:
-        module = getattr(getattr(owner, name, None), "__module__", self._package.__name__) or ""
-        return not module.startswith(self._package.__name__)
 
     def take_over(self, stack: ExitStack) -> None:
         trainer, driver = self.trainer, self.driver
@@ -213,15 +129,15 @@ class Run:
         if self._loop._skip_backward:  # the pass of stochastic weight averaging that only renews BatchNorm
             return self._run_unprotected(optimizer, batch_idx, kwargs)
         if optimizer is not driver.optimizer:
-            _refuse("the optimizer was replaced during the fit; add a parameter group to it, or call fit again")
+            refuse("the optimizer was replaced during the fit; add a parameter group to it, or call fit again")
         last, self._gradients = not trainer.fit_loop._should_accumulate(), {}
-        self._call = call = Call(batch_idx, last, {**kwargs, "batch": None})
+        call = self._step.next_call(batch_idx, last, kwargs)
         # The guard casts and scales, since it must be able to choose another precision and another scale.
         own = {"scaler": None, "train_step_context": self._cast_cache} if self._mixed else {}
         with replaced(self._plugin, **own):
-            report = driver.step(partial(self._loss, call), kwargs["batch"], last, trainer.accumulate_grad_batches)
+            report = driver.step(partial(self._step.loss, call), kwargs["batch"], last, trainer.accumulate_grad_batches)
             if not (last or driver.has_raised):
-                self._after_backward()
+                self._step.after_backward()
         if last and not report.applied:
             self._loop.optim_progress.optimizer.step.increment_ready()
             self._loop.optim_progress.optimizer.step.increment_completed()
@@ -229,68 +145,7 @@ class Run:
         for parameter, gradient in self._gradients.items():  # Lightning leaves them for the hooks that follow
             parameter.grad = gradient
         self._log_news()
-        return self._outputs(call, checked=last)
-
-    def _outputs(self, call: Call, checked: bool) -> dict[str, Any]:
-        """Callbacks expect a result of every batch. The last sound one stands in for one that has failed."""
-        outputs, call.outputs = call.outputs, None
-        if outputs is None:
-            return dict(self._last_outputs)
-        if outputs and self.driver.weighted_loss is not None:
-            outputs["loss"] = self.driver.weighted_loss
-        if outputs and not checked:
-            outputs["loss"] = finite_or(outputs["loss"], self._last_outputs["loss"])
-        self._last_outputs = outputs or self._last_outputs
-        return outputs
-
-    def _loss(self, call: Call, _: Any, batch: Any) -> torch.Tensor:
-        """Lightning's own step, without its division by the accumulation, which the guard makes."""
-        trainer, driver, results = self.trainer, self.driver, self.trainer.fit_loop.epoch_loop._results
-        with replaced(results, batch=batch, batch_size=None), replaced(trainer, accumulate_grad_batches=1):
-            result = self._loop._training_step({**call.arguments, "batch": batch})
-        loss, accumulation = result.closure_loss, trainer.accumulate_grad_batches
-        if not driver.experimenting:
-            if not driver.plain:
-                self._average_logged(call, results, guess_size(batch))
-            share = loss if loss is None or accumulation == 1 else loss / accumulation
-            if call is self._call:
-                call.outputs = {} if share is None else {"loss": share.detach().clone(), **result.extra}
-            if not call.announced:
-                call.announced = True
-                self._before_backward(call, share)
-        if loss is None:  # the module skips this batch, which must not look like a change in the loss
-            return without_gradient(self._last_outputs["loss"] * accumulation)
-        if self._has_own_backward and loss.requires_grad and not driver.traced:
-            backward = partial(self._own_backward, loss, accumulation)
-            return with_own_backward(driver, backward, driver.loss_scale / accumulation, call.last)
-        return loss
-
-    def _own_backward(self, loss: torch.Tensor, accumulation: int) -> torch.Tensor:
-        with torch.autocast(loss.device.type, enabled=False):
-            self._plugin.backward(loss / accumulation * self.driver.loss_scale, self.module, self.driver.optimizer)
-        return loss
-
-    def _average_logged(self, call: Call, results: Any, samples: int) -> None:
-        """Lightning would log the last part's value for the step."""
-        if self.driver.weighted_loss is None:
-            call.logged, call.samples = {}, 0
-        call.samples += samples
-        for key, metric in results.items():
-            if metric.is_tensor and metric.meta.on_step and metric.meta.fx == "training_step":
-                value = metric._forward_cache
-                before = call.logged.get(key, value)
-                metric._forward_cache = call.logged[key] = before + (value - before) * (samples / call.samples)
-
-    def _before_backward(self, call: Call, loss: torch.Tensor | None) -> None:
-        with torch.autocast(self.module.device.type, enabled=False):
-            if zero_grad := self._loop._make_zero_grad_fn(call.batch_idx, self.driver.optimizer):
-                zero_grad()
-            if loss is not None:
-                self._plugin.pre_backward(loss, self.module)
-
-    def _after_backward(self) -> None:
-        if self._call.outputs:
-            self._plugin.post_backward(self._call.outputs["loss"], self.module)
+        return self._step.outputs(call)
 
     def _log_news(self) -> None:
         if news := self.driver.record.take_news():
@@ -316,15 +171,15 @@ class Run:
         return self._rewinder.bookmark(self._logged())
 
     def before_redo(self, kept: list[tuple[Any, bool]], correction: float) -> None:
-        self._call.outputs = None
+        self._step.call.outputs = None
 
     def update(self) -> None:
         """Through the module's `optimizer_step`, with a closure whose work has been done."""
-        plugin, outputs, calls = self._plugin, self._call.outputs or self._last_outputs, count()
-        self._after_backward()
+        plugin, outputs, calls = self._plugin, self._step.call.outputs or self._step.last_outputs, count()
+        self._step.after_backward()
 
         def closure() -> torch.Tensor:
-            _refuse("the optimizer runs its closure more than once" if next(calls) else None)
+            refuse("the optimizer runs its closure more than once" if next(calls) else None)
             return outputs["loss"]
 
         def after_closure(*arguments: Any) -> None:
@@ -334,7 +189,7 @@ class Run:
                 self.driver.skip_if_spoilt()
 
         with replaced(plugin, _after_closure=after_closure):
-            self._loop._optimizer_step(self._call.batch_idx, closure)
+            self._loop._optimizer_step(self._step.call.batch_idx, closure)
         self._gradients = {parameter: parameter.grad for parameter in self.driver.parameters}
 
 

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 
 from resilient.errors import TrainingStopped
-from resilient.integrations.driver import Driver, RolledBack
+from resilient.integrations.bookmarks import schedule_bookmark
+from resilient.integrations.driver import Driver
 from resilient.integrations.hooks import do_nothing, replaced
+from resilient.integrations.host import RolledBack
 from resilient.integrations.tallies import Place, Values
 
 AVERAGED = ("_latest_update_step", "_latest_update_epoch")  # of the callbacks that average weights
@@ -120,7 +122,7 @@ class Rewinder:
             Place(vars(connector), ["_callback_metrics", "_logged_metrics", "_progress_bar_metrics"]),
             *(Place(vars(own)) for own in trainer.callbacks if isinstance(own, self._callbacks.EarlyStopping)),
         ], whole=True)  # fmt: skip
-        schedule = self._driver.schedule_bookmark(config.scheduler for config in trainer.lr_scheduler_configs)
+        schedule = schedule_bookmark(self._driver.optimizer, (own.scheduler for own in trainer.lr_scheduler_configs))
 
         def go_back() -> None:
             for counter, count in zip(counters, counts):

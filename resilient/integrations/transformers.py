@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,79 +13,28 @@ from typing import Any
 
 import torch
 
-from resilient.errors import InputError
 from resilient.integrations.driver import Driver
-from resilient.integrations.hooks import do_nothing, moved_hook, replaced
+from resilient.integrations.hooks import do_nothing, replaced
 from resilient.integrations.record import Record
 from resilient.integrations.tallies import Place
 from resilient.integrations.transformers_batches import samples_in, tokens_in, trains_on_pairs
 from resilient.integrations.transformers_rewind import Rewinder, load_guard_state
 from resilient.integrations.transformers_step import TrainingStep
+from resilient.integrations.transformers_support import refuse_unsupported
 
 transformers = import_module("transformers")  # mypy would take minutes to follow an import statement
 Trainer = transformers.Trainer
-TESTED = "5.3 and 5.27"
-HOOKS = {
-    "_inner_training_loop": "batch_size resume_from_checkpoint trial",
-    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
-    "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
-    "resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
-    "get_batch_samples": "epoch_iterator num_batches device",
-    "_get_num_items_in_batch": "batch_samples device",
-    "training_step": "model inputs num_items_in_batch",
-    "_clip_grad_norm": "model",
-    "_get_grad_norm": "model grad_norm",
-    "_get_learning_rate": "",
-    "_maybe_log_save_evaluate": "",
-    "_get_output_dir": "trial",
-    "_save_checkpoint": "model trial",
-    "_save_optimizer_and_scheduler": "output_dir",
-    "_load_rng_state": "",
-}
 TRL_TALLIES = ("_metrics", "_total_train_tokens")
 
 
 def install(trainer: Any) -> None:
-    _refuse_unsupported(trainer)
+    refuse_unsupported(trainer)
     if not hasattr(trainer, "_resilient_options"):
         trainer._inner_training_loop = partial(_train, trainer)  # unlike a closure, it can be pickled
 
 
-def _refuse_unsupported(trainer: Any) -> None:
-    if reason := _moved(trainer) or _unsupported(trainer):
-        raise InputError(f"this {type(trainer).__name__} cannot be protected: {reason}")
-
-
-def _moved(trainer: Any) -> str | None:
-    if hook := moved_hook(Trainer, HOOKS):
-        return f"transformers {transformers.__version__} has no Trainer.{hook}; the tested versions are {TESTED}"
-    for kind in type(trainer).__mro__[: type(trainer).__mro__.index(Trainer)]:
-        for name in vars(kind).keys() & {"train", "_inner_training_loop", "_run_epoch"}:
-            code = getattr(inspect.unwrap(vars(kind)[name]), "__code__", None)
-            if code and not {name, "_inner_training_loop"} & {*code.co_names}:
-                return f"{kind.__name__}.{name} runs a loop of its own; use resilient.Guard in it"
-    return None
-
-
-def _unsupported(trainer: Any) -> str | None:
-    args, optimizer = trainer.args, str(getattr(trainer.args.optim, "value", trainer.args.optim))
-    if trainer.is_deepspeed_enabled or args.deepspeed:
-        return "DeepSpeed runs its own backward and update, and splits the state over the ranks"
-    if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled:
-        return "under FSDP the Trainer clips, saves and loads shards in its own way; use DDP, or resilient.Guard"
-    if getattr(trainer.accelerator, "parallelism_config", None) or trainer.get_tp_size() > 1:
-        return "tensor, context and sequence parallelism split a forward over the ranks"
-    if args.n_gpu > 1:
-        return "it would use nn.DataParallel; launch it with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
-    if "lomo" in optimizer or "layerwise" in optimizer:
-        return f"optim={optimizer} updates the weights during backward, before the gradient can be checked"
-    if hasattr(trainer, "generation_config") and hasattr(trainer, "num_generations"):
-        return "its training step generates and buffers its own samples, so it cannot be run a second time"
-    return None
-
-
 def _train(trainer: Any, batch_size: int | None = None, **arguments: Any) -> Any:
-    _refuse_unsupported(trainer)
+    refuse_unsupported(trainer)
     with ExitStack() as stack:
         prepare = partial(_prepare, trainer, trainer._prepare_for_training, stack, arguments.get("trial"))
         stack.enter_context(replaced(trainer, _prepare_for_training=prepare))
@@ -150,19 +98,19 @@ class Run:
     def _training_step(self, _: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         trainer, driver = self.trainer, self.driver
         last = trainer.accelerator.sync_gradients
-        if opens := not driver.window_is_open:
+        if opens := not driver.reruns.window:
             self._grad_norm, self._loss_before = None, None if last else trainer._tr_loss.clone()
             self._tokens_before = getattr(trainer, "_total_train_tokens", None)
             if self._guard_clips:  # a callback may have changed it
                 driver.set_max_norm(trainer.args.max_grad_norm or math.inf)
         call = self._step.next_call(num_items_in_batch, opens, last)
         report = driver.step(partial(self._step.loss, call), inputs, last, samples=samples_in(inputs, self._paired))
-        if last and (driver.redone or not report.applied):
+        if last and (driver.reruns.redone or not report.applied):
             if self._loss_before is not None:
                 trainer._tr_loss.copy_(self._loss_before)
             call.returned = torch.full_like(trainer._tr_loss, driver.record.last_loss or 0.0)
-        elif driver.weighted_loss is not None:
-            call.returned = driver.weighted_loss / call.accumulation
+        elif driver.reruns.weighted_loss is not None:
+            call.returned = driver.reruns.weighted_loss / call.accumulation
         if report.applied and self._tokens_before is not None and (tokens := driver.count_if_split(tokens_in)):
             trainer._total_train_tokens = self._tokens_before + tokens
             trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from resilient.integrations.driver import Samples
+from resilient.integrations.host import Samples
 
 PAIRED = ("DPOTrainer", "RewardTrainer")  # a batch holds all the chosen answers, and then all the rejected ones
 OFFSETS, LONGEST = ("cu_seq_lens_q", "cu_seq_lens_k"), ("max_length_q", "max_length_k")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
@@ -13,11 +14,14 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
 from resilient.errors import InputError, TrainingStopped
-from resilient.integrations.driver import Driver, RolledBack
+from resilient.integrations.bookmarks import schedule_bookmark
+from resilient.integrations.driver import Driver
 from resilient.integrations.hooks import do_nothing, replaced
+from resilient.integrations.host import RolledBack
 from resilient.integrations.record import as_data, from_data
 from resilient.integrations.tallies import Place, Values
 
+log = logging.getLogger("resilient")
 transformers = import_module("transformers")
 GUARD_STATE = "guard_state.safetensors"
 LOSS_SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
@@ -47,6 +51,7 @@ class Rewinder:
         self._run_epoch, self._get_batch_samples = trainer._run_epoch, trainer.get_batch_samples
         self._log_save_evaluate, self._evaluate = trainer._maybe_log_save_evaluate, trainer.evaluate
         self._save_optimizer, self._save = trainer._save_optimizer_and_scheduler, trainer._save_checkpoint
+        self._save_model = trainer.save_model
         self._batches: Iterator[Any] = iter(())
         self._saved_steps: set[int] = set()
 
@@ -76,6 +81,14 @@ class Rewinder:
         self._log_news()
         return self._evaluate(*arguments, **options)
 
+    def _save_model_verified(self, *arguments: Any, **options: Any) -> None:
+        """A callback may save the model by itself."""
+        if self._driver.fit_to_save():
+            self._save_model(*arguments, **options)
+        else:
+            step = self._trainer.state.global_step
+            log.warning("save_model wrote nothing at step %d, because the weights are not finite.", step)
+
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         self._saved_steps.add(self._trainer.state.global_step)
         self._save(*arguments, **options)
@@ -92,7 +105,7 @@ class Rewinder:
         callbacks = trainer.callback_handler.callbacks
         stoppers = [own for own in callbacks if isinstance(own, transformers.EarlyStoppingCallback)]
         places = [Place(vars(trainer), [*LOSS_SUMS, *tallies], exact=True), *(Place(vars(own)) for own in stoppers)]
-        values, schedule = Values(places, whole=True), self._driver.schedule_bookmark([trainer.lr_scheduler])
+        values, schedule = Values(places, whole=True), schedule_bookmark(self._driver.optimizer, [trainer.lr_scheduler])
         fields, rows = {**vars(state), "stateful_callbacks": None}, len(state.log_history)
         exported = copy.deepcopy(state.stateful_callbacks)
 
@@ -109,7 +122,7 @@ class Rewinder:
         run = self._run_epoch
         while True:
             try:
-                with replaced(trainer, evaluate=self._evaluate_verified):
+                with replaced(trainer, evaluate=self._evaluate_verified, save_model=self._save_model_verified):
                     run(**arguments)
                 if epoch + 1 >= trainer.state.num_train_epochs:
                     self._driver.verify(final=True)

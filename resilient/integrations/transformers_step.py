@@ -54,7 +54,7 @@ class TrainingStep:
     def loss(self, call: Call, model: Any, inputs: Any) -> torch.Tensor:
         """The step's loss is a share of the window's. The guard gets its gradient, and a value of full size."""
         logs: list[tuple[Any, ...]] = []
-        self._driver.given_count = call.items
+        self._driver.reruns.given_count = call.items
 
         def note_log(values: dict[str, Any], start_time: float | None = None) -> None:
             logs.append((values, start_time))
@@ -64,7 +64,7 @@ class TrainingStep:
                 return self._training_step(model, inputs, call.items)
 
         loss, returned = self._before_backward(run) if self._ends_with_backward else self._with_backward(run, call)
-        if not self._driver.experimenting:
+        if not self._driver.reruns.experimenting:
             call.returned = returned
             if logs and not call.logged and is_finite(logs):
                 call.logged = True
@@ -83,7 +83,7 @@ class TrainingStep:
     def _with_backward(self, run: Any, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         """A subclass may read or change the gradients, or run backward twice. So it runs backward where it stands."""
         driver, accelerator, losses = self._driver, self._trainer.accelerator, []
-        scale, kept = driver.loss_scale, {"retain_graph": True} if driver.traced else {}
+        scale, kept = driver.reruns.loss_scale, {"retain_graph": True} if driver.reruns.traced else {}
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
             losses.append(loss := loss / accelerator.gradient_accumulation_steps)
@@ -93,7 +93,7 @@ class TrainingStep:
         with replaced(accelerator, backward=backward), torch.enable_grad():
             loss = with_own_backward(driver, run, scale, call.last)
         # The guard must watch a backward to name the operation that fails in it.
-        return losses[0] if driver.traced and len(losses) == 1 else loss, loss.detach()
+        return losses[0] if driver.reruns.traced and len(losses) == 1 else loss, loss.detach()
 
 
 def _ends_with_backward(trainer: Any) -> bool:

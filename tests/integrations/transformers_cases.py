@@ -370,6 +370,23 @@ def case_a_callback_does_not_evaluate_wrecked_weights(folder):
     assert interventions(trainer) == {"rollback": 1} and len(losses) == 4 and all(map(math.isfinite, losses))
 
 
+@on(1, 2)
+def case_a_callback_does_not_save_wrecked_weights(folder):
+    class Saver(TrainerCallback):
+        def on_step_end(self, args, state, *_, **__):
+            if state.is_world_process_zero:
+                trainer.save_model(folder / "own")
+                sound.append(is_sound(folder / "own"))
+
+    sound = []
+    trainer, _ = build(folder, language_model(), sentences(12 * world_size()), callbacks=[Wrecker(2), Saver()])
+    protect(trainer).train()
+    assert interventions(trainer) == {"rollback": 1} and all(sound)
+    assert rank() or torch.equal(
+        load_file(folder / "own/model.safetensors")["lm_head.weight"], trainer.model.lm_head.weight
+    )
+
+
 def case_a_rollback_with_a_stream_of_samples(folder):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

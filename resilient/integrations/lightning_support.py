@@ -1,0 +1,84 @@
+"""Which Lightning trainers and modules can be protected, and the reason for each that cannot."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from resilient.errors import InputError
+from resilient.integrations.hooks import moved_hook
+
+TESTED = "2.4 and 2.6"
+HOOKS = {
+    "_run": "",
+    "_run_stage": "",
+    "_checkpoint_connector.dump_checkpoint": "weights_only",
+    "_checkpoint_connector.restore_training_state": "",
+    "_checkpoint_connector._loaded_checkpoint": "",
+    "_logger_connector._current_fx": "",
+    "fit_loop.on_advance_end": "",
+    "fit_loop.epoch_progress": "",
+    "fit_loop.epoch_loop.run": "data_fetcher",
+    "fit_loop.epoch_loop.reset": "",
+    "fit_loop.epoch_loop.on_run_start": "data_fetcher",
+    "fit_loop.epoch_loop.val_loop.run": "",
+    "fit_loop.epoch_loop._batches_that_stepped": "",
+    "fit_loop.epoch_loop._results": "",
+    "fit_loop.epoch_loop._should_accumulate": "",
+    "fit_loop.epoch_loop.automatic_optimization.run": "optimizer batch_idx kwargs",
+    "fit_loop.epoch_loop.automatic_optimization._training_step": "kwargs",
+    "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn": "batch_idx optimizer",
+    "fit_loop.epoch_loop.automatic_optimization._optimizer_step": "batch_idx",
+    "precision_plugin._after_closure": "",
+    "precision_plugin._clip_gradients": "",
+}
+
+
+def package_of(trainer: Any) -> Any:
+    old = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
+    return import_module("pytorch_lightning" if old else "lightning.pytorch")
+
+
+def refuse(reason: str | None) -> None:
+    if reason:
+        raise InputError(f"this Lightning Trainer cannot be protected: {reason}")
+
+
+def refuse_unsupported(trainer: Any, module: Any) -> None:
+    """`module` is None if it is not known yet."""
+    refuse(_unsupported_trainer(trainer) or _unsupported_module(trainer, module))
+
+
+def _unsupported_trainer(trainer: Any) -> str | None:
+    strategies, name = {kind.__name__ for kind in type(trainer.strategy).__mro__}, type(trainer.strategy).__name__
+    if "DeepSpeedStrategy" in strategies:
+        return "DeepSpeed runs its own backward and update, and splits the state over the ranks"
+    if not strategies & {"SingleDeviceStrategy", "DDPStrategy"} or any("XLA" in kind for kind in strategies):
+        return f"{name} shards the model or runs its own update; use one device, or strategy='ddp'"
+    package, plugin = package_of(trainer), trainer.precision_plugin
+    if hook := moved_hook(trainer, HOOKS):
+        return f"Lightning {package.__version__} has no Trainer.{hook}; the tested versions are {TESTED}"
+    ours = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
+    known = next(kind for kind in type(plugin).__mro__ if kind.__module__.startswith(package.__name__))
+    return None if known.__name__ in ours else f"the state of {known.__name__} cannot be rewound; use bf16-mixed"
+
+
+def _unsupported_module(trainer: Any, module: Any) -> str | None:
+    if module is None:
+        return None
+    if not module.automatic_optimization:
+        return (
+            "with manual optimization, training_step updates the weights itself, before the gradient can be checked; "
+            "use automatic optimization, or resilient.Guard in a loop of your own"
+        )
+    if package_of(trainer).utilities.signature_utils.is_param_in_hook_signature(
+        module.training_step, "dataloader_iter", explicit=True
+    ):
+        return "training_step takes dataloader_iter, so there is no batch to run a second time"
+    return None
+
+
+def overrides(trainer: Any, owner: object, name: str) -> bool:
+    """Whether the method of that name is the user's, and not Lightning's own."""
+    package = package_of(trainer).__name__
+    return not (getattr(getattr(owner, name, None), "__module__", package) or "").startswith(package)

@@ -1,0 +1,120 @@
+"""The engine may run a host's step again, in parts, or as a trial. This follows it, so that each step counts once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from resilient.guard.batches import LossFunction, MicroBatch
+from resilient.guard.strategy import Strategy
+from resilient.guard.trials import Outcome, RunTrial, Trial
+from resilient.integrations.hooks import replaced
+from resilient.integrations.host import Host
+from resilient.integrations.tallies import Tallies, Values
+
+
+class Reruns:
+    """Owns the open window, the way in which it is being run, and the record of what its steps have counted."""
+
+    def __init__(self, host: Host, strategy: Strategy, window_opens: Callable[[], None]) -> None:
+        self._host, self._ranks, self._window_opens = host, strategy.ranks, window_opens
+        self._begin, self._backward, self._trials = strategy.begin, strategy.backward, strategy.trials
+        self.window: list[MicroBatch] = []
+        self.redone = False  # the present window, or else the last
+        self.in_loss = False  # the host's step is running
+        self.experimenting = False  # it runs as a trial, whose results nobody is to see
+        self.traced = False  # the trial is looking for the operation that fails
+        self.loss_scale = 1.0  # of the backward to come
+        self.plain = True  # nothing but the loss scale weighs that backward
+        self.weighted_loss: Any = None  # of the last micro-batch, if it was not plain: its parts' sum
+        self.given_count: Any = None  # that the host has told its last step to divide by
+        self._tallies = Tallies()
+        self._before: Values | None = None  # the steps that have not been noted in the tallies yet
+
+    # The strategy's methods that run the host's step
+
+    def begin(self, precision: str, loss_scale: float, *more: Any, **options: Any) -> None:
+        self.loss_scale = loss_scale
+        if self.window:
+            self._redo()
+        else:
+            self._window_opens()
+        self._begin(precision, loss_scale, *more, **options)
+
+    def _redo(self) -> None:
+        self.undo_tallies()
+        self.redone = True
+        shares = sum(self._ranks.gather(sum(own.share for own in self.window)))
+        kept = [(own.select(own.kept if own.share else None), bool(own.share)) for own in self.window]
+        self._host.before_redo(kept, self._ranks.size * len(kept) / (shares or 1))
+
+    def backward(self, micro_batch: MicroBatch, *more: Any, **options: Any) -> None:
+        if not self.redone:
+            self.window.append(micro_batch)
+        self.plain = micro_batch.plan.splits == 1 and not micro_batch.dropped
+        self.weighted_loss = None
+        self._before = self._before or Values(self._host.tallies())
+        self.in_loss = True
+        try:
+            self._backward(micro_batch, *more, **options)
+        finally:
+            self.in_loss = False
+
+    @contextmanager
+    def trials(self, together: bool = False) -> Iterator[RunTrial]:
+        def run_trial(trial: Trial) -> Outcome:
+            with replaced(self, traced=trial.traced, loss_scale=trial.loss_scale or 1.0):
+                outcome = run(trial)
+            if self.given_count is not None:  # it is no count of this batch's, so a way to split it suits others too
+                outcome.computed -= {at for at, count in enumerate(outcome.denominators) if count == self.given_count}
+            return outcome
+
+        with self._experiments(), self._trials(together) as run:
+            yield run_trial
+
+    @contextmanager
+    def _experiments(self) -> Iterator[None]:
+        before = Values(self._host.tallies())
+        try:
+            with replaced(self, experimenting=True, plain=False, in_loss=True):
+                yield
+        finally:
+            before.put_back()
+
+    def loss(self, loss: LossFunction, model: nn.Module, batch: Any) -> torch.Tensor:
+        """The host's `loss`. If it is run in parts, their sum goes into `weighted_loss`."""
+        if self.plain or self.experimenting:
+            return loss(model, batch)
+        if not torch.is_grad_enabled():  # the guard only counts what a part's loss divides by
+            with self._experiments():
+                return loss(model, batch)
+        value = loss(model, batch)
+        value.register_hook(partial(self._add_part, value.detach()))
+        return value
+
+    def _add_part(self, value: torch.Tensor, factor: torch.Tensor) -> None:
+        self.weighted_loss = (self.weighted_loss or 0) + value * (factor / self.loss_scale)
+
+    # The tallies
+
+    def before_step(self) -> None:
+        if not self.window:
+            self.redone, self._tallies, self._before = False, Tallies(), None
+
+    def note_tallies(self) -> None:
+        if self._before:
+            self._tallies.note(self._before)
+        self._before = None
+
+    def undo_tallies(self) -> None:
+        self.note_tallies()
+        self._tallies.undo()
+
+    def settle_tallies(self) -> None:
+        self._tallies.settle()
+        self._tallies, self._before = Tallies(), None
