@@ -3,7 +3,7 @@
 | Block | What is done with it |
 |---|---|
 | python | It is executed, with the names that earlier blocks and `manual/setups.py` have defined. If its first line is `# NAME.py`, it is saved as that file and starts with no names. In the reference, a single line is compared with the signature that it shows. |
-| diff | It is applied to the last Python file or block, which is executed again. |
+| diff | It is applied to the last Python file or block, which is executed again. A line `@@` separates its hunks. |
 | bash | Its commands are parsed, and their config is composed. Under `<!-- run -->` they are run. `<!-- run: exit=3 runner=debug -->` expects that exit code and adds those arguments. |
 | yaml | It is composed as an exp, and saved if a comment at its top names a file. |
 | output | The last block that ran must have printed it. Line breaks do not count, and `...` stands for any text. |
@@ -122,8 +122,6 @@ class Reader:
 
 @each_page
 def test_the_examples_do_what_the_page_says(page, python, tmp_path):
-    if page.stem in ("own-loop", "trainers", "shapes", "own-recipe", "exact-updates"):
-        pytest.skip("its examples are fragments")
     Reader(python, page.name, page.read_text(), tmp_path).follow()
     for span in markdown.code_spans(page.read_text()):
         if span.startswith(("python tools/", "python examples/")):

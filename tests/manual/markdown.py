@@ -65,12 +65,14 @@ def anchors(page):
 
 
 def patched(source, diff):
-    """A diff has no line numbers, so what it keeps and removes must stand exactly once in the source."""
-    lines = diff.splitlines()
-    old, new = ("".join(f"\n{line[1:]}" for line in lines if line[:1] != sign) + "\n" for sign in "+-")
+    """A diff has no line numbers, so what each hunk keeps and removes must stand exactly once in the source."""
     source = "\n" + source
-    assert source.count(old) == 1, f"these lines stand {source.count(old)} times in the example:{old}"
-    return source.replace(old, new)[1:]
+    for hunk in diff.split("@@\n"):
+        lines = hunk.splitlines()
+        old, new = ("".join(f"\n{line[1:]}" for line in lines if line[:1] != sign) + "\n" for sign in "+-")
+        assert source.count(old) == 1, f"these lines stand {source.count(old)} times in the example:{old}"
+        source = source.replace(old, new)
+    return source[1:]
 
 
 def shows(output, shown):

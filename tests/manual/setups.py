@@ -82,4 +82,16 @@ def timeseries():
     return {}
 
 
-SETUPS = {"README.md": readme, "tts.md": tts, "asr.md": asr, "timeseries.md": timeseries}
+def own_recipe():
+    """What the export writes into final/; tests/trainer/test_export.py has real runs."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))
+    model.save_pretrained("runs/mine/final")
+    get_peft_model(model, LoraConfig()).save_pretrained("runs/adapter/final")
+    return {}
+
+
+SETUPS = {"own-recipe.md": own_recipe, "README.md": readme, "tts.md": tts, "asr.md": asr, "timeseries.md": timeseries}

@@ -143,6 +143,7 @@ def compose(arguments):
         mock.patch.object(sys, "argv", ["resilient.train", *arguments]),
         mock.patch("resilient.config.set_up_logging"),  # the examples that follow must log as they do for a reader
         mock.patch("resilient.command.set_up_logging"),
+        mock.patch("hydra._internal.hydra.Hydra.get_mode", return_value=None),  # it would compose a second time
     ):
         assert run_command(_check_settings) == 0, "the config is refused"
 
