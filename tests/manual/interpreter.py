@@ -10,13 +10,16 @@ import tempfile
 import traceback
 from functools import reduce
 from pathlib import Path
+from unittest import mock
 
 import torch
 from accelerate.state import AcceleratorState, GradientState
 from manual.setups import SETUPS
 
 import resilient
+from resilient.guard.losses import read_loss
 
+_POST_INIT = resilient.Recipe.__post_init__
 _names = {}  # what the examples of the present page have defined
 
 
@@ -67,7 +70,23 @@ def execute(source, file):
         _forget_accelerators()
         _names.clear()
     _names["__name__"] = "__main__"
-    exec(compile(source, path, "exec"), _names)
+    made = mock.patch.object(resilient.Recipe, "__post_init__", autospec=True, side_effect=_POST_INIT)
+    with made as recipes:
+        exec(compile(source, path, "exec"), _names)
+    for call in recipes.call_args_list:
+        _try_out(*call.args)
+
+
+def _try_out(recipe):
+    """A block that only makes a recipe would leave the functions in it unrun."""
+    batch = (recipe.collate or torch.utils.data.default_collate)([recipe.train_data[0], recipe.train_data[1]])
+    for loss in recipe.loss.values() if isinstance(recipe.loss, dict) else [recipe.loss]:
+        read_loss(loss(recipe.model, batch)).mean().backward()
+    with torch.no_grad():
+        assert recipe.evaluate is None or recipe.select_by in recipe.evaluate(recipe.model, batch)
+        assert recipe.optimizer is None or recipe.optimizer(recipe.model)
+        if recipe.after_update:
+            recipe.after_update(recipe.model, 1)
 
 
 def check_signature(line):
