@@ -3,11 +3,12 @@
 import math
 import re
 from collections import Counter
+from functools import cache
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
-PARSER = MarkdownIt("commonmark").enable("table")
+parse = cache(MarkdownIt("commonmark").enable("table").parse)
 MARK = re.compile(r"<!-- (run|not run|file)(?::(.*?))? -->\s*", re.S)
 DECIMAL = r"-?\d+\.\d+(?:e[-+]?\d+)?"
 TOLERANCE = 0.25  # another processor rounds differently, and training amplifies that
@@ -30,7 +31,7 @@ class Block(NamedTuple):
 
 
 def blocks(page):
-    tokens, found = PARSER.parse(page), []
+    tokens, found = parse(page), []
     for before, token in zip([None, *tokens], tokens):
         if token.type in ("fence", "code_block"):
             marked = before and before.type == "html_block" and MARK.fullmatch(before.content)
@@ -40,7 +41,7 @@ def blocks(page):
 
 
 def _inline(page):
-    return [child for token in PARSER.parse(page) for child in token.children or ()]
+    return [child for token in parse(page) for child in token.children or ()]
 
 
 def code_spans(page):
@@ -54,7 +55,7 @@ def links(page):
 
 def anchors(page):
     """As GitHub makes them from the headings."""
-    tokens, seen, found = PARSER.parse(page), Counter(), set()
+    tokens, seen, found = parse(page), Counter(), set()
     for opening, heading in zip(tokens, tokens[1:]):
         if opening.type == "heading_open":
             title = "".join(child.content for child in heading.children)

@@ -46,7 +46,7 @@ def _clips(*names):
 
 
 def _corpus():
-    texts = ["the quick brown fox", "jumps over a lazy dog.", "the lazy fox, jumps", "a quick brown dog"]
+    texts = ["the quick brown fox", "jumps over a lazy dog.", "the 2nd fox, jumps", "a dog is $4.50"]
     _clips(*(f"{number}.wav" for number in range(len(texts))))
     Path("clips.csv").write_text("path,text\n" + "".join(f'{n}.wav,"{text}"\n' for n, text in enumerate(texts)))
     return {"data": "clips.csv", "val_data": "clips.csv", "cache_features": False}
@@ -55,7 +55,7 @@ def _corpus():
 def tts():
     from resilient.recipes.tts import build
 
-    _untrained_run("runs/voice", build(**_corpus(), model="parallel", spell_numbers=True, width=16))
+    _untrained_run("runs/voice", build(**_corpus(), model="parallel", width=16))
     return {}
 
 

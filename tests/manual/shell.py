@@ -12,6 +12,9 @@ from pathlib import Path
 from string import Template
 from unittest import mock
 
+from hydra._internal.config_repository import ConfigRepository
+
+_LOAD_CONFIG, _hydras_own = ConfigRepository.load_config, {}
 ROOT = Path(__file__).parents[2]
 NOT_OURS = {"cat", "cd", "export", "git", "ls", "sbatch", "source", "tensorboard"}
 OURS = {"python", ".venv/bin/python", "torchrun", "accelerate", "srun", "make", "pip"}
@@ -136,10 +139,20 @@ def _check_settings(settings, hydra):
     return 0
 
 
+def _load_config(repository, config_path):
+    """Hydra's own configs never change, so they are read once."""
+    if not config_path.startswith("hydra/"):
+        return _LOAD_CONFIG(repository, config_path)
+    if config_path not in _hydras_own:
+        _hydras_own[config_path] = _LOAD_CONFIG(repository, config_path)
+    return _hydras_own[config_path]
+
+
 def compose(arguments):
     from resilient.config import run_command
 
     with (
+        mock.patch.object(ConfigRepository, "load_config", _load_config),
         mock.patch.object(sys, "argv", ["resilient.train", *arguments]),
         mock.patch("resilient.config.set_up_logging"),  # the examples that follow must log as they do for a reader
         mock.patch("resilient.command.set_up_logging"),
