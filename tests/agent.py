@@ -1,14 +1,12 @@
 """Stands in for torchrun's agent at a fraction of its cost: forked ranks, a store that outlives them, and restarts."""
 
 import os
-import tempfile
 import time
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from commands import TOY
-from forked import _main
-from ranks import CONTEXT
+from forked import forked, start
 
 from resilient.trainer.launch.rendezvous import host_store
 
@@ -19,27 +17,9 @@ SHORT = [
 ]  # fmt: skip
 
 
-def _start(module, arguments, cwd, environment, log, paths):
-    words = [*map(str, arguments)]
-    process = CONTEXT.Process(target=_enter, args=(module, words, cwd, {**os.environ, **environment}, paths, log))
-    process.start()
-    return process
-
-
-def _enter(module, words, cwd, environment, paths, log):
-    tempfile.tempdir = None
-    _main(module, words, cwd, environment, [*map(str, paths), TESTS], log)
-
-
 def command(module, *arguments, cwd, code=0, paths=()):
     """The output. The working directory is on the path, as `python -m` has it."""
-    with tempfile.NamedTemporaryFile() as log:
-        process = _start(module, arguments, cwd, {}, log.name, [cwd, *paths])
-        process.join(200)
-        process.kill()
-        output = Path(log.name).read_text()
-    assert process.exitcode == code, output
-    return output
+    return forked(module, *arguments, cwd=cwd, paths=[cwd, *paths, TESTS], code=code)
 
 
 def train(run, *more, ranks=1, restarts=0, code=0, cwd=None, env=None, agent_store=True, counting=None, prepare=None):
@@ -62,7 +42,7 @@ def train(run, *more, ranks=1, restarts=0, code=0, cwd=None, env=None, agent_sto
                 own = {**shared, "RANK": rank, "LOCAL_RANK": rank, "TORCHELASTIC_RESTART_COUNT": count}
                 own = {name: str(value) for name, value in own.items()}
                 log = f"/proc/{os.getpid()}/fd/{write}"
-                group.append(_start(prepare or "resilient.train", arguments, cwd, own, log, [cwd]))
+                group.append(start(prepare or "resilient.train", arguments, cwd, own, [cwd, TESTS], log))
             if not any(codes := _watch(group, read, output)):
                 break
     finally:

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from quick_hydra import compose_once
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+compose_once()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""python -m quick_example script.py ...: the script, without what makes half precision slow on most processors."""
+"""python quick_example.py script.py ...: the script, without slow half precision and imports that it never uses."""
 
 import ctypes
 import runpy
@@ -26,6 +26,8 @@ def reuse_freed_memory():
 
 if __name__ == "__main__":
     reuse_freed_memory()
+    if sys.argv[1].endswith("diffusion.py"):  # diffusers imports these if it finds them, which takes seconds
+        sys.modules.update(peft=None, transformers=None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         kernels = torch.library.Library("aten", "IMPL")

@@ -1,4 +1,4 @@
-"""The scripts in examples/, run on two ranks. Without GPUs, all runs but one are in warm forks."""
+"""The scripts in examples/, run on two ranks. Without GPUs, the ranks are warm forks."""
 
 import importlib.util
 import math
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from commands import Command
 from forked import forked
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -37,7 +38,7 @@ def loopback(monkeypatch):
 
 
 def under_torchrun(script, *arguments):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **({} if TWO_GPUS else {"CUDA_VISIBLE_DEVICES": ""})}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*torchrun, "--nproc-per-node", "2", script, *arguments]
     with subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
@@ -49,11 +50,18 @@ def under_torchrun(script, *arguments):
     return output
 
 
-def run(script, *arguments, torchrun=TWO_GPUS):
-    if torchrun:
-        output = under_torchrun(EXAMPLES / script, *arguments)
-    else:
-        output = forked("quick_example", EXAMPLES / script, *arguments, cwd=Path.cwd(), ranks=2, timeout=TIMEOUT_S)
+def under_warm_torchrun(script, *arguments):
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--start-method=forkserver"]
+    quick = Path(__file__).with_name("quick_example.py")
+    return Command("torch.distributed.run", *options, "--run-path", quick, script, *arguments).wait(timeout=TIMEOUT_S)
+
+
+def in_forks(script, *arguments):
+    return forked("quick_example", script, *arguments, cwd=Path.cwd(), ranks=2, timeout=TIMEOUT_S)
+
+
+def run(script, *arguments, without_gpus=in_forks):
+    output = (under_torchrun if TWO_GPUS else without_gpus)(EXAMPLES / script, *arguments)
     before, after = re.search(r"held-out loss: (\S+) -> (\S+);", output).groups()
     losses = re.findall(r"^batch \d+: loss ([^,\s]+)", output, re.MULTILINE)
     return Output([*map(float, losses)], re.findall(r"step \d+: .*", output), float(before), float(after))
@@ -102,7 +110,7 @@ def test_unguarded_diffusion_is_nan_on_the_outlying_batch_alone():
 
 @needs("diffusers")
 def test_guarded_diffusion_names_the_block_of_a_unet_that_only_the_loss_function_holds():
-    guarded = run("diffusion.py", "--batches", "20", torchrun=True)
+    guarded = run("diffusion.py", "--batches", "20", without_gpus=under_warm_torchrun)
     assert len(guarded.losses) == 20 and all(map(math.isfinite, guarded.losses))
     block = "UNet2DConditionModel.mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
     assert [event.partition(" (")[0] for event in guarded.events] == [

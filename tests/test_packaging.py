@@ -62,15 +62,17 @@ def assert_imports(site, package, beside):
     assert origins(site, *names) == [*(folder / "__init__.py" for folder in folders), None]
 
 
-@pytest.mark.parametrize("through_sdist", [False, True], ids=["from the checkout", "from the sdist"])
-def test_a_wheel_claims_one_name_and_trains_from_any_folder(tmp_path, source, through_sdist):
+def test_a_wheel_claims_one_name_and_trains_from_any_folder(tmp_path, source):
     shipped = [path for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()]
-    # The isolated build of the one case shows that the declared build requirements suffice.
-    python("-m", "build", "--no-isolation" if through_sdist else "--wheel", "-o", tmp_path, source, cwd=tmp_path)
-    names, site = {name for name in install(tmp_path) if ".dist-info/" not in name}, tmp_path / "site"
-    assert {name.partition("/")[0] for name in names} == {"resilient"}
-    assert {"resilient/" + str(path.relative_to(source)).removeprefix("resilient/") for path in shipped} == names
-    assert_imports(site, site / "resilient", site / "resilient")
+    # The first is built from the checkout, in isolation, which shows that the declared build requirements suffice.
+    # The second is built from the sdist.
+    for number, option in enumerate(("--wheel", "--no-isolation")):
+        folder = tmp_path / str(number)
+        python("-m", "build", option, "-o", folder, source, cwd=tmp_path)
+        names, site = {name for name in install(folder) if ".dist-info/" not in name}, folder / "site"
+        assert {name.partition("/")[0] for name in names} == {"resilient"}
+        assert {"resilient/" + str(path.relative_to(source)).removeprefix("resilient/") for path in shipped} == names
+        assert_imports(site, site / "resilient", site / "resilient")
     debug = site / "resilient/configs/runner/debug.yaml"  # marks this copy, to show that it is the one run
     debug.write_text(debug.read_text().replace("max_train_steps: 6", "max_train_steps: 2"))
     options = ["+exp=asr", "runner=debug", "wandb.mode=disabled", "run_dir=run"]

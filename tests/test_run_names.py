@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from commands import Command, Run
+from commands import Run
 from forked import forked
 
 import resilient.config
@@ -159,12 +159,11 @@ def test_each_job_of_a_sweep_finds_its_own_run(choose):
     assert choose("--multirun +exp=tts seed=2,1").split() == alone
 
 
-def test_the_releases_interrupted_run_is_resumed_by_its_command_under_torchrun(tmp_path):
+def test_the_releases_interrupted_run_is_resumed_by_its_command_on_launched_ranks(tmp_path):
     project = shutil.copytree(FIXTURES / "project", tmp_path / "project")
     (folder,) = project.glob("runs/format1_recipe-*")
     run, command = Run(folder), runpy.run_path(str(FIXTURES / "format1_recipe.py"))["FAULTY"]
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m"]
-    output = Command(*launcher, "resilient.train", *command, cwd=project, env={"PYTHONPATH": str(FIXTURES)}).wait()
+    output = forked("resilient.train", *command, cwd=project, ranks=2, paths=[FIXTURES])
     assert "Resuming" in output and (run.summary["status"], run.summary["quarantined"]) == ("finished", 1)
     assert "Resuming" not in forked("resilient.train", *command, cwd=project, ranks=2, paths=[FIXTURES])
     assert len(list(project.glob("runs/format1_recipe-*"))) == 2

@@ -105,7 +105,7 @@ def build(
                 strike(what, scratch)
 
     def slow_evaluate(model, batch):
-        time.sleep(pause * last * (batch["index"][0] == 0).item() + pause * (len(batch["x"]) == 5))
+        time.sleep(pause * (36 in batch["index"]))  # the last validation sample
         return evaluate(model, batch)
 
     def loss(model, batch):
@@ -117,7 +117,8 @@ def build(
         return {"loss": (value := mse(model, batch)), "twice": 2 * value}
 
     register_optimizer_step_post_hook(after_update)
-    time.sleep(pause * last)
+    if last and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        time.sleep(pause)
     train = Samples(SIZE, 1, augment, bad, misshapen)
     if broken == "dataset":
         train.data = {"x": train.data["x"]}

@@ -17,6 +17,7 @@ from multiprocessing.connection import wait
 
 import numpy as np
 import torch
+from quick_hydra import compose_once
 from ranks import CONTEXT
 
 _spawn = util.spawnv_passfds
@@ -60,6 +61,7 @@ def _main(module, arguments, cwd, environment, output):
     tempfile.tempdir = None
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     _reseed()
+    compose_once()
     forkserver._forkserver.__init__()  # or the command would use the tests' own server and tracker
     resource_tracker._resource_tracker.__init__()
     multiprocessing.set_start_method(None, force=True)

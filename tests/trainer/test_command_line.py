@@ -84,7 +84,7 @@ def test_another_programs_folder_is_refused(compose, tmp_path):
 
 
 def test_help_lists_the_choices_and_the_keys():
-    output = Command("resilient.train", "--help", cold=True).wait()
+    output = Command("resilient.train", "--help").wait()
     assert all(word in output for word in ("4gpus", "timeseries", "autoclip", "hang_timeout_s"))
 
 

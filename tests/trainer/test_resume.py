@@ -62,7 +62,7 @@ def test_a_finished_run_is_left_as_it_is(finished):
 
 def test_kills_and_signals_within_an_epoch_change_no_bit(tmp_path):
     whole = Run(tmp_path / "whole", *HARD)
-    whole.train(cold=True)
+    whole.train()
     plan = "++recipe.plan={at6:SIGKILL,at9:SIGTERM,at13:SIGKILL,at22:SIGINT,at30:die}"
     broken = Run(tmp_path / "broken", *HARD, plan, f"++recipe.scratch={tmp_path}")
     for code, step in [(-9, None), (143, 10), (-9, None), (130, 23)]:
