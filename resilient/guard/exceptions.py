@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -74,6 +75,8 @@ def _empty_frame(like: FrameType) -> FrameType:
     """That of a generator which never starts, under the other's name and with its table of lines."""
     keys = ("co_filename", "co_name", "co_qualname", "co_firstlineno", "co_linetable")
     code = _never_started.__code__.replace(**{k: getattr(like.f_code, k) for k in keys if hasattr(like.f_code, k)})
+    # Under a profiler or a debugger, Python 3.11 writes past the end of a code that is shorter than its table.
+    code = code.replace(co_code=code.co_code + bytes([dis.opmap["NOP"], 0]) * (len(like.f_code.co_code) // 2))
     return FunctionType(code, like.f_globals)().gi_frame
 
 

@@ -1,11 +1,13 @@
 """An exception that the guard keeps holds no tensor, and still says where it came from."""
 
+import cProfile
 import gc
 import traceback
 import weakref
 
 import pytest
 import torch
+from ranks import on_ranks
 from torch import nn
 
 from resilient.guard.exceptions import release
@@ -57,3 +59,20 @@ def test_an_exception_that_the_caller_is_handling_keeps_its_variables():
         except ValueError as error:
             release(error, {})
         assert "x" in outer.__traceback__.tb_next.tb_frame.f_locals
+
+
+def release_under_a_profiler():
+    functions = {}
+    exec("def long():\n" + "    x = [1, 2, 3]\n" * 300 + "    raise ValueError(x)", functions)
+    with cProfile.Profile():
+        for _ in range(200):
+            try:
+                functions["long"]()
+            except ValueError as error:
+                release(error, {})
+                lines = [entry.lineno for entry in traceback.extract_tb(error.__traceback__)]
+    return lines[-1]
+
+
+def test_a_profiler_does_not_crash_on_a_released_exception():
+    assert on_ranks(1, release_under_a_profiler) == [302]
