@@ -78,7 +78,8 @@ class Record:
         status = "finished" if error is None else "stopped" if isinstance(error, Exception) else "interrupted"
         reason = error and (str(error) if isinstance(error, TrainingStopped) else f"{type(error).__name__}: {error}")
         metrics = {} if error or self.last_loss is None else {"train/loss": self.last_loss}
-        write_summary(self.folder, status, step, attempts, world_size, metrics, reason=reason)
+        with optional_write(self.folder / "summary.json"):
+            write_summary(self.folder, status, step, attempts, world_size, metrics, reason=reason)
         page = (self._output or self.folder) / "report.html"
         with optional_write(page):
             page.parent.mkdir(parents=True, exist_ok=True)
