@@ -24,9 +24,13 @@ def plain_rows(table: Table) -> list[list[Any]]:
     return [[cell if isinstance(cell, (int, float)) else str(cell) for cell in row] for row in table.rows]
 
 
+def _file_stem(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name)[:60]
+
+
 def write_table(run: Path, name: str, table: Table) -> None:
     """As NAME.csv. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    text, path = io.StringIO(), run / (re.sub(r"[^\w-]+", "_", name)[:60] + ".csv")
+    text, path = io.StringIO(), run / f"{_file_stem(name)}.csv"
     csv.writer(text).writerows(
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
         for row in [table.columns, *table.rows]
@@ -43,7 +47,7 @@ def write_media(run: Path, step: int, media: Mapping[str, Image | Audio | Table]
     with optional_write(folder):
         folder.mkdir(exist_ok=True)
         for number, (name, item) in enumerate(media.items()):
-            stem = f"{number:02d}-" + re.sub(r"[^\w-]+", "_", name)[:60]
+            stem = f"{number:02d}-{_file_stem(name)}"
             if isinstance(item, Image):
                 (folder / f"{stem}.png").write_bytes(item.png)
                 items.append({"name": name, "kind": "image", "file": f"{stem}.png", "caption": item.caption})

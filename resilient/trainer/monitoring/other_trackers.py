@@ -1,26 +1,20 @@
-"""TensorBoard and Accelerate's other trackers, each on a thread: neither its delays nor its errors reach training."""
+"""TensorBoard and Accelerate's other trackers."""
 
 from __future__ import annotations
 
 import io
-import logging
-import queue
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from resilient.errors import InputError
-from resilient.guard.exceptions import describe
+from resilient.guard.events import Event
 from resilient.options import unknown
 from resilient.recipe import Audio, Image, Table
+from resilient.trainer.monitoring.background import Background
 from resilient.trainer.monitoring.media import clean_samples, plain_rows
-
-log = logging.getLogger("resilient")
-BACKLOG = 100_000
 
 
 def check_trackers(names: Sequence[Any]) -> None:
@@ -40,53 +34,35 @@ class OtherTracker:
 
     def __init__(self, name: str, folder: Path, config: Mapping[str, Any]) -> None:
         self.name = name
-        self._queue: queue.Queue[Callable[[Any], None] | None] = queue.Queue(BACKLOG)
-        self._thread = threading.Thread(target=self._work, args=(folder, config), name=name, daemon=True)
-        self._thread.start()
+        self._tracker: Any = None
+        self.thread = Background(name)
+        self.thread.start(lambda: self._connect(folder, config))
 
-    def _work(self, folder: Path, config: Mapping[str, Any]) -> None:
+    def _connect(self, folder: Path, config: Mapping[str, Any]) -> bool:
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
-        try:
-            kind: Any = LOGGER_TYPE_TO_CLASS[self.name]
-            tracker = kind(folder.name, *[str(folder / self.name)] * kind.requires_logging_directory)
-            tracker.start()
-            tracker.store_init_configuration(dict(_flat(config)))
-        except Exception as error:
-            log.warning("%s could not start (%s); training goes on without it", self.name, describe(error))
-            return
-        complained = False
-        while job := self._queue.get():
-            try:
-                job(tracker)
-            except Exception as error:
-                if not complained:
-                    log.warning("%s failed (%s); training goes on", self.name, describe(error))
-                complained = True
-
-    def _later(self, job: Callable[[Any], None] | None) -> None:
-        if self._thread.is_alive():
-            with suppress(queue.Full):
-                self._queue.put_nowait(job)
+        kind: Any = LOGGER_TYPE_TO_CLASS[self.name]
+        self._tracker = kind(folder.name, *[str(folder / self.name)] * kind.requires_logging_directory)
+        self._tracker.start()
+        self._tracker.store_init_configuration(dict(_flat(config)))
+        return True
 
     def row(self, row: Mapping[str, Any]) -> None:
         values = {name: float(value) for name, value in row.items() if value is not None and name != "attempt"}
-        self._later(lambda tracker: tracker.log(values, step=row["attempt"]))
+        self.thread.later(lambda: self._tracker.log(values, step=row["attempt"]))
 
-    def text(self, attempt: int, name: str, text: str) -> None:
+    def event(self, event: Event, already_listed: bool) -> None:
         if self.name == "tensorboard":
-            self._later(lambda tracker: tracker.writer.add_text(name, _verbatim(text), attempt))
+            text = _verbatim(event.message)
+            self.thread.later(lambda: self._tracker.writer.add_text("interventions", text, event.attempt))
 
     def media(self, attempt: int, media: Mapping[str, Image | Audio | Table]) -> None:
         if self.name == "tensorboard":
-            self._later(lambda tracker: _write_media(tracker.writer, attempt, media))
+            self.thread.later(lambda: _write_media(self._tracker.writer, attempt, media))
 
-    def finish(self) -> None:
-        self._later(lambda tracker: tracker.finish())
-        self._later(None)
-
-    def wait(self, timeout_s: float) -> None:
-        self._thread.join(timeout_s)
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self.thread.later(lambda: self._tracker.finish())
+        self.thread.later(None)
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
