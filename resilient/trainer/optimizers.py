@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Adafactor, Optimizer
 
 from resilient.errors import InputError
 from resilient.guard.shards import is_sharded
@@ -30,7 +30,10 @@ def build_optimizers(job: Job, recipe: Recipe) -> tuple[Optimizers, list[list[st
         optimizers = {name: [_from_the_config(job, recipe.model, name)] for name in names}
     every = [optimizer for own in optimizers.values() for optimizer in own]
     for optimizer in every:
-        if any(is_sharded(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        sharded = [p for group in optimizer.param_groups for p in group["params"] if is_sharded(p)]
+        if isinstance(optimizer, Adafactor) and any(p.ndim > 1 and p.requires_grad for p in sharded):
+            raise InputError("torch's Adafactor cannot update sharded matrices; use runner.strategy=ddp, or AdamW")
+        if sharded:
             optimizer.register_step_pre_hook(_step_mixed_groups_singly)
     return optimizers, _grouping(every, recipe.model, rules) if rules else None
 

@@ -105,6 +105,11 @@ def test_when_one_ranks_disk_is_full_the_shards_go_elsewhere_and_come_back(tmp_p
     assert run.summary["status"] == "finished" and not list((tmp_path / "cache").glob("*/checkpoint-*"))
 
 
+def test_an_optimizer_that_cannot_step_on_shards_is_refused_in_one_line(tmp_path):
+    output = Run(tmp_path / "run", "runner=2cpus", FSDP, "optimizer._target_=torch.optim.Adafactor").train(code=2)
+    assert "Adafactor cannot update sharded matrices" in output and "Traceback" not in output
+
+
 def test_units_are_repeated_blocks_that_share_no_weight():
     from resilient.trainer.sharding import find_blocks
 
