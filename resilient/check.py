@@ -31,7 +31,7 @@ from resilient.trainer.data.supervision import Loader
 from resilient.trainer.data.waiting import GaveUp, Waiter
 from resilient.trainer.evaluation.validation import evaluating
 from resilient.trainer.launch.devices import default_device
-from resilient.trainer.losses import evaluate_each, place_state
+from resilient.trainer.losses import as_sums, evaluate_each, place_state
 from resilient.trainer.settings import Settings
 
 Read = tuple[int, Any, str | None]  # an index, with its sample or the reason why there is none
@@ -82,20 +82,21 @@ class _Scan:
 
     def __init__(self, recipe: Recipe, dataset: Any, held_out: bool, device: torch.device) -> None:
         self.recipe, self.reader, self.device = recipe, Reader(dataset, recipe.collate), device
+        self.held_out = held_out
         self.measure = recipe.evaluate if held_out else None
         self.limits = Limits()
 
     def loss(self, samples: list[Any]) -> float:
         batch = to_device(self.reader.collate(samples, 0), self.device)
-        if self.measure is None and isinstance(losses := self.recipe.loss, Mapping):
-            metrics = evaluate_each(losses, self.recipe.model, batch)
-            return sum(abs(float(read_loss(metrics[f"{name}/loss"]).mean())) for name in losses)
-        if self.measure is None:
-            return float(read_loss(self.recipe.loss(self.recipe.model, batch)).mean())
-        values = self.measure(self.recipe.model, batch).values()
-        return 0 * sum(
-            float(torch.as_tensor(value[0] if isinstance(value, tuple) else value).sum()) for value in values
-        )
+        model, loss = self.recipe.model, self.recipe.loss
+        if self.measure is not None:  # a metric may have any size, as long as it is finite
+            sums = as_sums(self.measure(model, batch), len(samples)).values()
+            return 0.0 if all(math.isfinite(total + count) for total, count in sums) else math.nan
+        if isinstance(loss, Mapping):
+            metrics = evaluate_each(loss, model, batch)
+            return sum(abs(float(read_loss(metrics[f"{name}/loss"]).mean())) for name in loss)
+        with torch.set_grad_enabled(not self.held_out):  # a training loss may take gradients itself
+            return float(read_loss(loss(model, batch)).mean().detach())
 
     def fault(self, samples: list[Any]) -> str | None:
         try:

@@ -1,4 +1,4 @@
-"""Users' recipes around a tiny transformers model with tied weights, and around a frozen backbone."""
+"""Users' recipes around a tiny transformers model with tied weights, a frozen backbone, and a slope."""
 
 import torch
 from torch import nn
@@ -43,3 +43,17 @@ def classifier(select_by="accuracy", higher_is_better=None, frozen=False):
         model, data, lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]), val_data=data,
         evaluate=evaluate, select_by=select_by, higher_is_better=higher_is_better, load=load,
     )  # fmt: skip
+
+
+def with_a_slope_in_its_loss():
+    """As a physics-informed model has. One of its metrics is text."""
+
+    def loss(model, x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    def evaluate(model, x):
+        return {"loss": model(x).square().mean(), "unit": "metres"}
+
+    held_out = torch.randn(4, 2).index_fill(0, torch.tensor([2]), torch.nan)
+    return Recipe(nn.Linear(2, 1), torch.randn(8, 2), loss, val_data=held_out, evaluate=evaluate)

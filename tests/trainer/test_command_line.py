@@ -88,6 +88,11 @@ def test_help_lists_the_choices_and_the_keys():
     assert all(word in output for word in ("4gpus", "timeseries", "autoclip", "hang_timeout_s"))
 
 
+def test_check_runs_a_loss_and_its_metrics_as_the_trainer_does():
+    output = Command("resilient.check", "++recipe._target_=library_recipes.with_a_slope_in_its_loss").wait(1)
+    assert "val sample 2:" in output and "1 of 12 samples are bad" in output
+
+
 def test_without_run_dir_the_same_command_resumes_and_then_starts_anew(tmp_path):
     arguments = ["resilient.train", *TOY, "++recipe.plan={at30:SIGTERM}", f"++recipe.scratch={tmp_path}"]
     Command(*arguments, cwd=tmp_path).wait(143)
