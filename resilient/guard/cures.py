@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from resilient.guard.origin import Kind
+from resilient.guard.origin import Kind, Origin
 
 EPSILON = "Adding a small epsilon {} would cure it."
 CLAMP = "Clamping its input {} would cure it."
@@ -103,6 +104,11 @@ def of_gradient(op: str, value: float | None) -> Explanation | None:
         detail = "Two singular values or eigenvalues were equal, and the vectors then have no gradient."
         return Explanation("domain", detail, "Use the values alone, or add a little noise to the matrix.")
     return None
+
+
+def in_the_gradient(origin: Origin) -> Origin:
+    """For an origin that has spoilt the gradient, and not the loss."""
+    return origin if origin.phase == "backward" else replace(origin, detail=f"{origin.detail} {MASKED_GRADIENT}")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import linecache
+import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import CodeType
-from typing import Literal
+from types import CodeType, FrameType
+from typing import Literal, get_args
 
 import torch
 
@@ -23,6 +24,8 @@ Kind = Literal[
     "constant",  # the code wrote it on purpose, as in a mask
     "unset",  # memory that was never filled
 ]
+PRECEDENCE: dict[str, int] = {kind: rank for rank, kind in enumerate(get_args(Kind))} | {"overflow": 1}
+TRACER = ("origin_tracer", "call_sites")  # the files whose frames stand between an operation and its caller
 PACKAGE = Path(__file__).resolve().parent.parent
 LONGEST_CODE = 160
 
@@ -49,6 +52,12 @@ class Origin:
     detail: str = ""  # a sentence about the values
     cure: str = ""
     largest: float = 0.0  # of an overflow: the true result
+    seen_in: str | None = None  # the operation that was running: in backward, one of the gradient's formula
+
+    @property
+    def site(self) -> object:
+        """What stays the same when the failure comes back with other values."""
+        return self.kind, self.op, self.phase, self.place, self.module
 
     @property
     def source(self) -> str | None:
@@ -67,9 +76,14 @@ class Origin:
         return " ".join([f"{verb} {op}"] * bool(op) + [f"at {self.place}"] * bool(self.place))
 
 
+def foremost(origins: Iterable[Origin]) -> Origin:
+    """The one to blame. Of two constants, a -inf is likely to be a mask."""
+    return min(origins, key=lambda own: (PRECEDENCE[own.kind], own.kind == "constant" and "-inf" in own.detail))
+
+
 @dataclass(frozen=True)
 class KnownOrigin:
-    """Tracing is slow, so a failure that keeps coming is traced ever more rarely."""
+    """What a trace has found. Where that is nothing, it is tried again ever more rarely."""
 
     origin: Origin | None
     repeats: int = 1
@@ -93,6 +107,20 @@ class ModuleNames:
                 own = {id(inner): name for name, inner in module.named_modules(prefix=type(module).__name__)}
                 self._names = own | self._names
         return self._names[id(module)]
+
+
+def calling_frames() -> list[Frame]:
+    """Those of the caller's stack that `place_of` reads. A frame's line is slow to find, and a stack may be deep."""
+    frames: list[Frame] = []
+    frame: FrameType | None = sys._getframe(1)
+    in_a_library = False
+    while frame and (owner := _owner(frame.f_code.co_filename)) != "ours":
+        if owner == "user" or (owner != "plumbing" and not in_a_library):
+            frames.append((frame.f_code, frame.f_lineno))
+        if owner == "user":
+            break
+        in_a_library, frame = in_a_library or owner == "library", frame.f_back
+    return frames
 
 
 def place_of(frames: Iterable[Frame]) -> Place | None:
@@ -123,7 +151,7 @@ def _owner(filename: str) -> str:
     path = Path(filename).resolve()
     if path.is_relative_to(PACKAGE):
         inner = path.relative_to(PACKAGE)
-        return "user" if inner.parts[0] == "recipes" else "plumbing" if path.stem == "origin_tracer" else "ours"
+        return "user" if inner.parts[0] == "recipes" else "plumbing" if path.stem in TRACER else "ours"
     if path.is_relative_to(Path(torch.__file__).resolve().parent):
         return "torch"
     if {"site-packages", "dist-packages"} & set(path.parts):

@@ -15,7 +15,7 @@ from resilient.guard import rng
 from resilient.guard.exceptions import release
 from resilient.guard.loss_runner import LossRunner
 from resilient.guard.observers import Denominators, ParametersRead, WithoutRandomness
-from resilient.guard.origin_tracer import OriginTracer
+from resilient.guard.origin_tracer import Lookout, OriginTracer
 from resilient.guard.own_gradients import OwnGradients
 from resilient.guard.ranks import raise_if_peer_lost
 from resilient.guard.state.weights import Weights
@@ -45,6 +45,9 @@ class TrialRunner:
         rng.restore(trial.micro_batch.rng_state, self._device)
         host_state = rng.host_position() if trial.comparable else None
         tracer = OriginTracer(weights.module_names, weights.shared()) if trial.traced else None
+        if trial.awaited:
+            tracer = lookout = Lookout(weights.module_names, weights.shared(), trial.awaited)
+            outcome.sightings = lookout.sightings
         try:
             with ExitStack() as stack:
                 stack.enter_context(torch.enable_grad())

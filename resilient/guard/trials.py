@@ -26,6 +26,7 @@ class Trial:
     traced: bool = False
     comparable: bool = False  # in one forward and without randomness, and with the last fields of its Outcome
     alone: bool = False  # the loss's own collectives bring zeros from the other ranks
+    awaited: Sequence[Origin] = ()  # known origins to look out for, which makes the trial eager
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Outcome:
     module: str | None = None  # that raised
     onset: float | None = None  # of a window, where failures spread: it began on the rank where this is lowest
     origin: Origin | None = None  # of a traced trial's failure
+    sightings: list[Origin] = field(default_factory=list)  # the awaited origins that struck, harmfully or not
     gradient: torch.Tensor | None = None  # some entries of each parameter's, scaled to stand for all of them
     denominators: list[float] = field(default_factory=list)
     computed: set[int] = field(default_factory=set)  # the places of the denominators that come from the data

@@ -72,22 +72,79 @@ def test_the_operation_and_its_line_are_named_and_no_mask_or_marker_is(backward,
         assert all(words in event.message for words in (event.source, "input was 0", "epsilon"))
 
 
-def repeats():
+def counted_traces():
     traces, tracer = [], trial_runner.OriginTracer
     trial_runner.OriginTracer = lambda *arguments: traces.append(1) or tracer(*arguments)
-    rig = Rig(partial(Wrapped, True), recovery={"max_bad_share": 1})
-    rig.train(30)
-    healthy = len(traces)
-    for _ in range(64):
-        rig.step(spoilt(rig.batch(), [3], 7.0))
-    rig.step(spoilt(rig.batch(), [5]))
-    return healthy, len(traces), rig.events
+    return traces
 
 
-def test_a_healthy_step_is_never_traced_and_a_known_failure_ever_more_rarely():
-    ((healthy, traces, events),) = on_ranks(1, repeats)
-    assert (healthy, traces) == (0, 9)
-    assert {event.op for event in events[:-1]} == {"sqrt"} and "The batch held NaN" in events[-1].message
+def many_faults(model, batch):
+    """A row's first feature chooses the fault. The marker always arises, and only fault 17 lets it through."""
+    x, key = model(batch["x"]), batch["x"][:, :1].detach()
+    x = x + (key != 11).float().log()  # 11
+    x = x + (key != 12).float().log()  # 12
+    x = x + (0 * x + (key != 13)).sqrt()  # 13
+    x = x + (0 * x + (key != 14)).sqrt()  # 14
+    x = x + 0 * (key * (key == 15)).mul(10).exp()  # 15
+    x = x + 0 * (0 * x - (key == 16).float()).add(0.5).sqrt()  # 16
+    marker = (0 * key - 1).sqrt()  # 17
+    return (torch.where(key == 17, marker, x) - batch["y"]).square().mean()  # y
+
+
+def comebacks(faults):
+    """For each step, the traces that it took, its calls of the loss, and the mark on the line that it named."""
+    traces, calls, steps = counted_traces(), [], []
+    rig = Rig(recovery={"max_bad_share": 1})
+
+    def loss(model, batch):
+        calls.append(1)
+        return many_faults(model, batch)
+
+    for fault in [None] * 5 + faults:
+        batch = rig.batch()
+        if fault is not None:
+            batch[fault if fault in batch else "x"][3, 0] = NAN if fault in batch else fault
+        del traces[:], calls[:]
+        events = rig.step(batch, loss).events
+        marks = [code_at(event.source).rpartition("# ")[2].strip() if event.op != "addmm" else "x" for event in events]
+        steps.append((len(traces), len(calls), marks, [event.message.partition(":")[2] for event in events]))
+    return steps
+
+
+def test_each_failure_is_traced_once_and_one_that_looks_the_same_gets_its_own_line():
+    faults = [11, 12, 13, 14, 15, 16, "y", "x"]
+    (steps,) = on_ranks(1, comebacks, [*faults, *faults, *reversed(faults)])
+    healthy, first, later = steps[:5], steps[5:13], steps[13:]
+    assert [traces for traces, *_ in healthy] == [0] * 5
+    assert [(traces, marks) for traces, _, marks, _ in first] == [(1, [str(fault)]) for fault in faults]
+    for (_, calls, marks, messages), again in zip([*first, *reversed(first)], later):
+        assert again[0] == 0 and again[1] < calls and again[2:] == (marks, messages)
+
+
+def test_a_known_line_that_also_strikes_sound_batches_is_not_blamed_for_another_failure():
+    (steps,) = on_ranks(1, comebacks, [17, 16, 17, 16])
+    assert [marks for _, _, marks, _ in steps[5:]] == [["17"], ["16"], ["17"], ["16"]]
+
+
+def only_when_compiled():
+    traces, rig = counted_traces(), Rig(recovery={"max_bad_share": 1})
+
+    @torch.compile(backend="eager")
+    def penalty(x):
+        return (x[:, 0] != 8).float().log().mean() if torch.compiler.is_compiling() else 0.0
+
+    def loss(model, batch):
+        return mse(model, batch) + (batch["x"] != 7).float().log().mean() + penalty(batch["x"])
+
+    rig.train(3, loss)
+    rig.step(spoilt(rig.batch(), [3], 7.0), loss)
+    reports = [rig.step(spoilt(rig.batch(), [3], 8.0), loss) for _ in range(8)]
+    return len(traces), [[(event.cause, event.op) for event in report.events] for report in reports]
+
+
+def test_a_failure_of_compiled_code_alone_is_not_taken_for_a_known_one_and_is_traced_ever_more_rarely():
+    ((traces, events),) = on_ranks(1, only_when_compiled)
+    assert traces == 1 + 5 and events == [[("data", None)]] * 8
 
 
 def said():

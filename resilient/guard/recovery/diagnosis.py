@@ -21,13 +21,13 @@ from resilient.guard.origin import KnownOrigin, Origin
 from resilient.guard.origin_tracer import origin_of_traceback
 from resilient.guard.recovery.bisection import bisect, is_most
 from resilient.guard.recovery.cutting import Comparison, find_layout
+from resilient.guard.recovery.locating import Locator, Look
 from resilient.guard.recovery.splitting import GATHERED, depends_on_other_ranks, find_splits, find_weighting
 from resilient.guard.spikes import WILD, Limits
 from resilient.guard.trials import Outcome, RunTrial, Symptom, Trial
 from resilient.packing import tensors_in
 
 COMPANIONS = 3
-PRESUMED = "It looks like the earlier failures there, and was not traced again."
 NO_LAYOUT = (
     "no axis of the batch could be shown to run over independent samples; give guard.step the samples and collate="
 )
@@ -102,18 +102,18 @@ class Diagnosis:
 def diagnose(window: list[MicroBatch], seen: Outcome, conditions: Conditions, run: RunTrial) -> Diagnosis:
     """Of a window that ended as `seen`."""
     symptom = seen.symptom(conditions.limits) or "gradient"
-    questions = _Questions(conditions, run, seen.error, with_backward=symptom not in ("loss", "absurd"))
-    findings = []
-    for number, micro_batch in enumerate(window):
-        if micro_batch.share and (finding := questions.examine(own := replace(micro_batch))):
-            findings.append(replace(finding, micro_batch=number, layout=own.layout))
+    questions = _Questions(conditions, run, seen.error, symptom)
+    findings = questions.examine_all(window)
+    if not findings and questions.locator.awaited:  # those trials were eager, and it may take compiled code to fail
+        questions.locator.awaited = []
+        findings = questions.examine_all(window)
     if not findings:
         is_bug = symptom == "error" and not isinstance(seen.error, PASSING_ERRORS)
         error = describe(seen.error) if seen.error else ""
         kind: Kind = "model" if is_bug else "transient"
         origin = origin_of_traceback(seen.error, seen.module) if seen.error else None
         findings = [Finding(kind, symptom, conditions.rank, 0, error, seen.loss, seen.module, origin, onset=seen.onset)]
-    return Diagnosis(findings, questions.error, questions.origins)
+    return Diagnosis(findings, questions.error, questions.locator.known)
 
 
 def where_it_began(findings: list[Finding]) -> list[Finding]:
@@ -126,24 +126,34 @@ def where_it_began(findings: list[Finding]) -> list[Finding]:
 class _Questions:
     """Asks, in order of cost: again? at a lower scale? in parts? wider? a healthy batch too? without some samples?"""
 
-    def __init__(self, conditions: Conditions, run: RunTrial, error: Exception | None, with_backward: bool) -> None:
+    def __init__(self, conditions: Conditions, run: RunTrial, error: Exception | None, symptom: Symptom) -> None:
         self.conditions, self.run, self.error = conditions, run, error
         self.precision, self.limits, self.healthy = conditions.precision, conditions.limits, conditions.healthy
-        self.origins = dict(conditions.origins)
+        self.locator = Locator(conditions.origins, run, symptom)
         self.comparison = Comparison(run, conditions.rounding)
-        self.loss_scale = conditions.loss_scale if with_backward else None
+        self.loss_scale = None if symptom in ("loss", "absurd") else conditions.loss_scale
 
-    def _try(self, batch: MicroBatch, positions: list[int] | None = None, precision: str | None = None) -> Outcome:
+    def _trial(self, batch: MicroBatch, positions: list[int] | None = None, precision: str | None = None) -> Trial:
         precision = precision or self.precision
         scale = self.loss_scale and (self.loss_scale if precision == "fp16" else 1.0)
-        return self.run(Trial(batch, precision, positions, scale))
+        return Trial(batch, precision, positions, scale)
+
+    def _try(self, batch: MicroBatch, positions: list[int] | None = None, precision: str | None = None) -> Outcome:
+        return self.run(self._trial(batch, positions, precision))
 
     def _passes(self, outcome: Outcome) -> bool:
         return outcome.symptom(self.limits) is None
 
+    def examine_all(self, window: list[MicroBatch]) -> list[Finding]:
+        findings = []
+        for number, micro_batch in enumerate(window):
+            if micro_batch.share and (finding := self.examine(own := replace(micro_batch))):
+                findings.append(replace(finding, micro_batch=number, layout=own.layout))
+        return findings
+
     def examine(self, batch: MicroBatch) -> Finding | None:
         """`batch` is a copy, which gets its layout here if it has to be taken apart."""
-        conditions, outcome = self.conditions, self._try(batch)
+        conditions, outcome = self.conditions, self.locator.run_failing(self._trial(batch))
         if (symptom := outcome.symptom(self.limits)) is None:
             return None
         self.error = self.error or outcome.error
@@ -154,7 +164,7 @@ class _Questions:
             finding.traceback = "".join(traceback.format_exception(outcome.error)) if symptom == "error" else ""
         if symptom == "gradient" and self.precision == "fp16" and conditions.loss_scale > conditions.lowest_scale:
             self.loss_scale = conditions.lowest_scale
-            if self._passes(self._try(batch)):
+            if self._passes(self.locator.run_failing(self._trial(batch))):
                 return replace(finding, kind="scale")
         if symptom == "memory" and (found := self._make_it_fit(batch, finding)):
             return found
@@ -238,7 +248,7 @@ class _Questions:
         return finding.origin is not None and finding.origin.kind == "domain"
 
     def _healthy_passes(self, batch: MicroBatch, healthy: MicroBatch, precision: str) -> bool:
-        outcome = self._try(replace(healthy, loss=batch.loss), precision=precision)
+        outcome = self.locator.run_healthy(self._trial(replace(healthy, loss=batch.loss), precision=precision))
         if outcome.error and healthy.loss is not batch.loss and type(outcome.error) is not type(self.error):
             outcome = self._try(healthy, precision=precision)  # another task's loss function, for another kind of batch
         return self._passes(outcome)
@@ -267,31 +277,18 @@ class _Questions:
         return [position for position in guilty if self._try(batch, [position, *company], precision).symptom(limits)]
 
     def _locate(self, finding: Finding, batch: MicroBatch) -> None:
-        """Fill in the origin, from a traced trial unless the same failure has been traced often enough."""
+        """Fill in the origin, from a traced trial unless the same failure has been traced before."""
         rows = finding.positions if finding.kind == "samples" else None
         if rows is not None:  # alone, they might fail in another way
             rows = [*rows, *[position for position in batch.kept if position not in rows][:1]]
         raised_at = finding.origin.source if finding.origin and finding.symptom == "error" else None
-        look = (
-            name_of(batch.loss), finding.kind, finding.symptom, str(finding.loss * (not math.isfinite(finding.loss))),
-            finding.error.partition(":")[0], raised_at, _holds_non_finite(batch.batch.data),
+        spoilt = tuple(place for place, own in enumerate(_values_in(batch.batch.data)) if _holds_non_finite(own))
+        marks = (
+            name_of(batch.loss), finding.kind, str(finding.loss * (not math.isfinite(finding.loss))),
+            finding.error.partition(":")[0], raised_at, spoilt,
         )  # fmt: skip
-        known = self.origins.get(look)
-        if known is None or known.is_due:
-            scale = None if finding.symptom == "loss" else self.loss_scale
-            origin = self.run(Trial(batch, self.precision, rows, scale, traced=True)).origin
-            same = (
-                known
-                and origin
-                and known.origin
-                and (origin.op, origin.source) == (known.origin.op, known.origin.source)
-            )
-            self.origins[look] = KnownOrigin(
-                origin, known.repeats + 1 if known and (same or origin is known.origin) else 1
-            )
-        else:
-            origin = known.origin and replace(known.origin, detail=PRESUMED)
-            self.origins[look] = replace(known, repeats=known.repeats + 1)
+        scale = None if finding.symptom == "loss" else self.loss_scale
+        origin = self.locator.locate(Look(finding.symptom, marks), Trial(batch, self.precision, rows, scale))
         if origin and origin.kind == "raised" and (_in_collate(finding) or _holds_non_finite(_select(batch, rows))):
             origin = replace(origin, kind="input")
         if origin:
