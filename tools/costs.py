@@ -1,4 +1,4 @@
-"""What checkpoints, rollbacks, bad samples and restarts cost, and how memory and the guard's own time grow."""
+"""What checkpoints, rollbacks, bad samples, traces and restarts cost, and how memory and the guard's own time grow."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from bench import contenders, workloads
+from bench import contenders, naming, workloads
 from bench.contenders import Average, Trial, train, tuned_accelerator
 from bench.ranks import CUDA, DEVICE, on_ranks, preload, spread, synchronize, table
 from torch.utils.data import default_collate
@@ -91,6 +91,15 @@ def bad_sample(folder: Path) -> None:
         later.append(max(seconds[8:]) / healthy)
     table(["The step that finds one bad sample in 64 / a healthy step", spread(ratios, 2)])
     table(["The slowest step of the next two epochs / a healthy step", spread(later, 2)])
+
+
+def line(_: Path) -> None:
+    for name, case in naming.CASES.items():
+        found = naming.in_a_new_interpreter(name)
+        times = {"the trace": "trace", "the whole step": "step", "the step when it comes back": "again"}
+        for title, key in times.items():
+            table([f"{case.title}: {title} / a healthy step", "{:.1f} wall, {:.1f} CPU".format(*found[key])])
+        table([f"{case.title}: traces when it comes back; true lines", "{}; {} of {}".format(found["traces_again"], *found["named"])])
 
 
 def killed_trial(folder: str | Path) -> Trial:
@@ -200,11 +209,13 @@ def growth(_: Path) -> None:
 
 
 def main() -> None:
-    measures = {function.__name__: function for function in (state, bad_sample, restart, memory, growth)}
+    measures = {function.__name__: function for function in (state, bad_sample, line, restart, memory, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", default=list(measures), help=", ".join(measures))
     parser.add_argument("--under-torchrun", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if unknown := [name for name in arguments.measures if name not in measures]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(measures)}")
     if arguments.under_torchrun:
         under_torchrun(arguments.under_torchrun)
     preload()

@@ -64,6 +64,7 @@ def requests_while_waiting() -> int:
     watch, store = HangWatch(ranks, RecoveryOptions.hang_timeout_s), Mock(wraps=ranks.store)
     with patch.object(Ranks, "store", store), watch:
         for _ in range(3):
+            dist.barrier()  # so that every rank's status is there to be read
             store.reset_mock()
             watch.beat()
     watch.close()
@@ -112,20 +113,19 @@ def measure(rounds: int) -> dict[str, str]:
     recovering = traffic_of(guarded, spoilt)
     zeros = torch.zeros(vote // 4, device=DEVICE)
     sums = [milliseconds(dist.all_reduce, zeros, clock=time.perf_counter) for _ in range(ROUND)]
+    real = dist.get_backend() != "fake"
     return {
         "Plain step: collectives, and their bytes": f"{len(unguarded)}, {sum(unguarded):,}",
         "Guarded step: collectives, and their bytes": f"{len(healthy)}, {sum(healthy):,}",
         "The vote, which is the difference, bytes": f"{vote:,}",
         "Plain step, CPU ms": f"{statistics.median(spent[plain]):.2f}",
         "The guard's own time in a step, CPU ms": f"{statistics.median(own):.2f}",
-        "An all-reduce of the vote's size on its own, wall ms": (
-            "" if dist.get_backend() == "fake" else f"{statistics.median(sums):.2f}"
-        ),
+        "An all-reduce of the vote's size on its own, wall ms": f"{statistics.median(sums):.2f}" if real else "",
         f"Every {ROUND}th step: collectives, and their bytes": f"{len(checking)}, {sum(checking):,}",
         "The guard's own time in that step, CPU ms": f"{statistics.median(own[ROUND - 1 :: ROUND]):.1f}",
         "A step with a bad sample: collectives, and their bytes": f"{len(recovering)}, {sum(recovering):,}",
         "That whole step, CPU ms": f"{statistics.median(recoveries):.0f}",
-        "Requests to the store in a beat of a waiting rank": f"{requests_while_waiting():,}",
+        "Requests to the store in a beat of a waiting rank": f"{requests_while_waiting()}" if real else "",
     }
 
 
