@@ -66,7 +66,7 @@ def copy_and_rollback() -> tuple[dict[str, float], list[float]]:
 
 def state(folder: Path) -> None:
     copies, rollbacks = on_ranks(1, copy_and_rollback)
-    trial = Trial("transformer", folder / "large", 255, save_steps=25, options=LARGE, batch=2, rate=1e-5)
+    trial = Trial("transformer", folder / "large", 130, save_steps=25, options=LARGE, batch=2, rate=1e-5)
     train("resilient", trial)
     times = trial.update_times()
     gaps = [after - before for before, after in zip(times, times[1:])]
@@ -201,11 +201,22 @@ def own_time(options: dict[str, int]) -> float:
 
 
 def growth(_: Path) -> None:
-    rounds = [(on_ranks(1, own_time, SMALL), on_ranks(1, own_time, LARGE)) for _ in range(3)]
+    rounds = [(on_ranks(1, own_time, SMALL), on_ranks(1, own_time, LARGE)) for _ in range(2)]
     table(
         ["The guard's own time for each million parameters at 5M, ms", spread([1000 * small for small, _ in rounds], 2)]
     )
     table(["The same at 50M / at 5M", spread([large / small for small, large in rounds], 2)])
+
+
+def beside_memory(measures: list[Callable[[Path], None]], folder: Path) -> None:
+    """The long run of `memory` is not timed, so it takes the second core while measures that need one core run."""
+    with subprocess.Popen([sys.executable, __file__, "memory"], stdout=subprocess.PIPE, text=True) as process:
+        for measure in measures:
+            measure(folder)
+        rows = process.communicate()[0].splitlines()[2:]
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    print(*rows, sep="\n", flush=True)
 
 
 def main() -> None:
@@ -221,8 +232,13 @@ def main() -> None:
     preload()
     table(["Measure", "Median (range)"], header=True)
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.measures:
-            measures[name](Path(folder))
+        chosen = [measures[name] for name in arguments.measures]
+        one_core = [measure for measure in chosen if measure in (bad_sample, line, growth)]
+        if memory in chosen and one_core and not CUDA:
+            beside_memory(one_core, Path(folder))
+            chosen = [measure for measure in chosen if measure not in (memory, *one_core)]
+        for measure in chosen:
+            measure(Path(folder))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def of_value(op: str, values: Sequence[float], sizes: Sequence[int], dtype: torc
     x = values[0] if values else 0.0
     shown = f"Its input was {x:.3g}"
     if op in LOGARITHMS:
-        cure = EPSILON.format("inside the log, or log_softmax or logsigmoid in its place,")
+        cure = f"{EPSILON.format('inside the log')} For probabilities, use log_softmax or logsigmoid instead."
         if x < 0 and (op, x) != ("log1p", -1):
             return Explanation("domain", f"{shown}, and a negative number has no logarithm.", CLAMP.format("above 0"))
         return Explanation("domain", f"{shown}, where the logarithm is -inf.", cure)

@@ -1,6 +1,7 @@
 """Times how the guard names the line of a failure in the 3M-parameter Transformer.
 
 Each failure is met in a new interpreter, so that whatever is imported or built on first use is in the figure.
+The failure then comes again, and after it another with the same symptom. A faulty line ends in the name of its fault.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ class Case(NamedTuple):
 # A CPU's fp16 is some 30 times as slow, so that case has short samples. They only make the tracer's share larger.
 CASES = {
     "forward": Case("In the loss's forward", "log", "root"),
-    "backward": Case("In the loss's backward, in every sample", "sqrt", "acos", BATCH),
+    "backward": Case("In the loss's backward", "sqrt", "acos"),
+    "batch": Case("In the loss's backward, in every sample", "sqrt", "acos", BATCH),
     "deep": Case("In the forward of the first layer", "root", "log"),
     "overflow": Case("An fp16 overflow in the first layer", "boost", "square", precision="fp16", length=4),
 }
