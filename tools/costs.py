@@ -99,7 +99,12 @@ def line(_: Path) -> None:
         times = {"the trace": "trace", "the whole step": "step", "the step when it comes back": "again"}
         for title, key in times.items():
             table([f"{case.title}: {title} / a healthy step", "{:.1f} wall, {:.1f} CPU".format(*found[key])])
-        table([f"{case.title}: traces when it comes back; true lines", "{}; {} of {}".format(found["traces_again"], *found["named"])])
+        table(
+            [
+                f"{case.title}: traces when it comes back; true lines",
+                "{}; {} of {}".format(found["traces_again"], *found["named"]),
+            ]
+        )
 
 
 def killed_trial(folder: str | Path) -> Trial:

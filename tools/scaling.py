@@ -1,7 +1,8 @@
 """How the guard's traffic and its own time grow with the number of ranks, on the tiny MLP.
 
 Real ranks come first. A simulated job is its first rank alone, on torch's fake backend, whose collectives return at
-once: the guard builds and reads a vote of the full size, and a gather brings a copy of this rank's value from each rank.
+once. The guard builds and reads a vote of full size, in which the other rows are zeros. A gather brings a copy of this
+rank's value from each rank, so there a bad sample strikes all ranks at once.
 """
 
 from __future__ import annotations
@@ -90,7 +91,9 @@ def plain_loop() -> tuple[Any, Any]:
 def measure(rounds: int) -> dict[str, str]:
     (recipe, plain), (_, guarded) = plain_loop(), loop("mlp", True, False)
     first, draws = dist.get_rank() == 0, torch.Generator().manual_seed(dist.get_rank())
-    samples = [recipe.train_data[i] for i in torch.randperm(len(recipe.train_data), generator=draws)[: workloads.BATCH["mlp"]]]
+    samples = [
+        recipe.train_data[i] for i in torch.randperm(len(recipe.train_data), generator=draws)[: workloads.BATCH["mlp"]]
+    ]
     batch = {key: tensor.to(DEVICE) for key, tensor in torch.utils.data.default_collate(samples).items()}
     spoilt = batch | {"x": batch["x"].clone()}
     if first:
