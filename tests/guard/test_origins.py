@@ -7,12 +7,16 @@ from logging.handlers import BufferingHandler
 
 import pytest
 import torch
+from accelerate import Accelerator
 from ranks import on_ranks
 from rig import Net, Rig, mse, spoilt
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn import all_gather
 from torch.utils.checkpoint import checkpoint
 
-from resilient import TrainingStopped
+from resilient import Guard, TrainingStopped
 from resilient.guard import trial_runner
 
 INF, NAN = float("inf"), float("nan")
@@ -124,6 +128,31 @@ def test_each_failure_is_traced_once_and_one_that_looks_the_same_gets_its_own_li
 def test_a_known_line_that_also_strikes_sound_batches_is_not_blamed_for_another_failure():
     (steps,) = on_ranks(1, comebacks, [17, 16, 17, 16])
     assert [marks for _, _, marks, _ in steps[5:]] == [["17"], ["16"], ["17"], ["16"]]
+
+
+def comebacks_on_the_second_rank():
+    """Under DDP with a loss that gathers, and under FSDP."""
+    traces, rig, found = counted_traces(), Rig(), []
+    sharded = fully_shard(Net(), mesh=init_device_mesh("cpu", (2,)))
+
+    def gathering(model, batch):
+        return many_faults(model, batch) + torch.stack(all_gather(model(batch["x"]).mean())).mean()
+
+    for guard, loss in [
+        (rig.guard, gathering),
+        (Guard(Accelerator(cpu=True), sharded, torch.optim.SGD(sharded.parameters(), 1e-3)), many_faults),
+    ]:
+        for fault in (0, 0, 13, 13, 14, 11, 11):
+            batch = rig.batch()
+            batch["x"][3, 0] = fault * rig.rank
+            traces.clear()
+            found += [(code_at(event.source)[-3:-1], len(traces)) for event in guard.step(loss, batch).events]
+    return found
+
+
+def test_a_failure_that_comes_back_on_one_of_two_ranks_is_not_traced_again():
+    _, found = on_ranks(2, comebacks_on_the_second_rank)
+    assert found == 2 * [("13", 1), ("13", 0), ("14", 1), ("11", 1), ("11", 0)]
 
 
 def only_when_compiled():
