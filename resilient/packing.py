@@ -24,26 +24,30 @@ class Slot:
     name: str
 
 
+LEAVES = (*PLAIN, torch.Tensor, Slot)
+
+
 def map_leaves(change: Callable[[Any, str], Any], value: Any, path: str = "", whole: Any = None) -> Any:
     """A nest of the same types with `change(leaf, path)` for each leaf. `whole(node, path)` makes a node a leaf."""
-
-    def inner(item: Any, key: object) -> Any:
-        return map_leaves(change, item, f"{path}/{key}" if path else str(key), whole)
-
-    if isinstance(value, (torch.Tensor, Slot, *PLAIN)) or (whole and whole(value, path)):
+    if isinstance(value, LEAVES) or (whole and whole(value, path)):
         return change(value, path)
+    folder = f"{path}/" if path else ""
+    if type(value) is dict:
+        return {key: map_leaves(change, item, folder + str(key), whole) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [map_leaves(change, item, folder + str(index), whole) for index, item in enumerate(value)]
+        return tuple.__new__(type(value), items) if isinstance(value, tuple) else items
     if isinstance(value, Mapping):
         mapping: Any = copy.copy(value) if isinstance(value, (dict, UserDict)) else dict(value)
         for key, item in value.items():
-            mapping[key] = inner(item, key)
+            mapping[key] = map_leaves(change, item, folder + str(key), whole)
         return mapping
-    if isinstance(value, (list, tuple)):
-        items = [inner(item, index) for index, item in enumerate(value)]
-        return tuple.__new__(type(value), items) if isinstance(value, tuple) else items
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, inner(getattr(value, field.name), field.name))
+            object.__setattr__(
+                record, field.name, map_leaves(change, getattr(value, field.name), folder + field.name, whole)
+            )
         return record
     return change(value, path)
 
@@ -85,7 +89,7 @@ def pack(value: Any) -> Packed:
 
     def is_plain_list(node: Any, _: str) -> bool:
         """Such as a history of losses, which is copied far more quickly than it is walked."""
-        return type(node) is list and all(type(item) in PLAIN for item in node)
+        return type(node) is list and set(map(type, node)).issubset(PLAIN)
 
     return Packed(map_leaves(lift, value, whole=is_plain_list), tensors)
 

@@ -14,7 +14,7 @@ from resilient.guard.layouts import Layout, guess_size
 LossFunction = Callable[[Any, Any], Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     """A batch, with what its loader knows about it."""
 
@@ -50,7 +50,7 @@ class MemoryPlan:
 WHOLE = MemoryPlan()
 
 
-@dataclass
+@dataclass(slots=True)
 class MicroBatch:
     """One micro-batch of a window, with all that it takes to run it again."""
 
@@ -77,6 +77,11 @@ class MicroBatch:
         return self.batch.take is not None or self.layout is not None
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it is run as it came, in one forward."""
+        return not self.dropped and self.plan.splits == 1
+
+    @property
     def kept(self) -> list[int]:
         return [position for position in range(self.size) if position not in self.dropped]
 
@@ -100,7 +105,9 @@ class MicroBatch:
             if batch.take and batch.samples is not None:
                 batch.data = batch.take(range(self.size))
             data = batch.data
-            return copy.copy(data) if isinstance(data, (dict, list, UserDict)) else data  # a loss may pop its labels
+            if type(data) is dict:  # a loss may pop its labels
+                return data.copy()
+            return copy.copy(data) if isinstance(data, (dict, list, UserDict)) else data
         if len(positions) < smallest:
             positions = list(positions) * smallest
         if batch.take:
@@ -110,7 +117,7 @@ class MicroBatch:
 
     def parts(self, positions: Sequence[int] | None = None) -> list[Sequence[int] | None]:
         """The positions of each forward that it takes to run `positions`; by default, the samples that are kept."""
-        if positions is None and not self.dropped and self.plan.splits == 1:
+        if positions is None and self.is_whole:
             return [None]
         rows = self.kept if positions is None else list(positions)
         length = -(-self.size // self.plan.splits) if self.plan.splits > 1 else max(len(rows), 1)

@@ -148,8 +148,8 @@ class SpikeClip(Clip):
 
     def limit(self, norm: float) -> float | None:
         self.updates += 1
-        limits = [limit for limit in (self._lenient_limit(norm), self._strict_limit(norm)) if limit]
-        return min(limits, default=None)
+        lenient, strict = self._lenient_limit(norm), self._strict_limit(norm)
+        return min(lenient, strict) if lenient and strict else lenient or strict or None
 
     def _strict_limit(self, norm: float) -> float | None:
         if not self._descent:

@@ -75,15 +75,16 @@ class Engine:
     ) -> Report:
         """Train on one micro-batch. The `last` of a window closes it; a full window has `accumulation` of them."""
         state, turns = self.state, []
-        self._check_names(loss)
+        if self._named or not callable(loss):
+            self._check_names(loss)
         if not (self._window or self._waiting):
             self._begin_attempt()
-        if isinstance(loss, Mapping):
+        if self._named and isinstance(loss, Mapping):
             self._waiting.append((loss, batch))
             turns = self._take_turns(accumulation) if last else []
         else:
             rng_state = rng.capture(self.ranks.device) if batch.seed is None else {"seed": batch.seed}
-            self._add(MicroBatch(loss, batch, rng_state), last, accumulation)
+            self._add(MicroBatch(loss, batch, rng_state), last, accumulation)  # type: ignore[arg-type]
             if last and (turn := self._close_window(accumulation, first=True)):
                 turns = [turn]
         if last:
@@ -109,7 +110,7 @@ class Engine:
             self._started = False
         if not self._started:
             self.start()
-        state.counters = state.counters._replace(attempt=state.counters.attempt + 1)
+        state.counters = state.counters.next_attempt()
         self.history.edits.before_step()
         self._lost = 0
 
@@ -137,14 +138,22 @@ class Engine:
         return turns if self.state.counters.rollbacks == rollbacks else []
 
     def _add(self, micro_batch: MicroBatch, last: bool, accumulation: int) -> None:
-        """To the present loss's window, with what is known of its samples and its memory."""
-        state, batch, name = self.state, micro_batch.batch, name_of(micro_batch.loss)
+        """To the present loss's window."""
+        state = self.state
         if not self._window:
             state.weights.buffers.save()
             state.weights.buffers.parameters.before_window()
             precision = state.precision.name
             scale = state.loss_scale.value if state.precision.is_scaled(precision) else 1.0
-            self.strategy.begin(precision, scale, accumulation, self._uneven)
+            self.strategy.begin(precision, scale, accumulation, self._interventions.uneven)
+        if state.lost_samples.quarantine or self._interventions.memory_plans or micro_batch.filled < 1:
+            self._apply_what_is_known(micro_batch)
+        self._window.append(micro_batch)
+        self.strategy.backward(micro_batch, last)
+
+    def _apply_what_is_known(self, micro_batch: MicroBatch) -> None:
+        """Of its samples and its memory, from earlier failures."""
+        state, batch, name = self.state, micro_batch.batch, name_of(micro_batch.loss)
         if batch.quarantines and state.lost_samples.quarantine and not micro_batch.dropped:
             micro_batch.leave_out(state.lost_samples.quarantine, self.history.layouts.get(name))
         if micro_batch.filled < 1:
@@ -152,8 +161,6 @@ class Engine:
         plan = self._interventions.memory_plans.get(name)
         if plan and (plan.layout is None or plan.layout.size(batch.data)):
             micro_batch.plan, micro_batch.layout = plan, plan.layout or micro_batch.layout
-        self._window.append(micro_batch)
-        self.strategy.backward(micro_batch, last)
 
     def _close_window(self, accumulation: int, first: bool) -> Turn | None:
         """Vote, recover if need be, and update. None if there was no update."""
@@ -173,14 +180,20 @@ class Engine:
         state.step += bool(turns)
         if turns and self.after_update:
             self.after_update()
-        if turns and all(turn.settled for turn in turns) and not any(own.spikes.streak for own in state.objectives):
+        healthy, ended = bool(turns), []
+        for turn in turns:
+            healthy &= turn.settled
+            ended += [turn.name] * turn.ends_a_stretch
+        high = [objective for objective in state.objectives if objective.spikes.streak]
+        if healthy and not high:
             self.history.snapshots.count_healthy_update()
-        ended = [turn.name for turn in turns if turn.ends_a_stretch]
-        if all(self._loss_is_sound(own, own.name in ended) for own in state.objectives) and turns:
-            if state.step % self.options.snapshot_steps == 0:
-                self._snapshot_if_due()
-            elif state.objective.swings and state.step % JUMP_STEPS == 0:
-                self._survives(self._probes.jumped_weights())
+        state.take_turn(state.objectives[-1])
+        if (high or ended) and not all(self._loss_is_sound(own, own.name in ended) for own in state.objectives):
+            return
+        if turns and state.step % self.options.snapshot_steps == 0:
+            self._snapshot_if_due()
+        elif turns and state.objective.swings and state.step % JUMP_STEPS == 0:
+            self._survives(self._probes.jumped_weights())
 
     def _limits(self) -> Limits:
         return Limits() if policy.absurd_samples_recur(self.state.counters) else self.state.objective.spikes.limits()
@@ -188,7 +201,7 @@ class Engine:
     def _vote(self, window: list[MicroBatch]) -> Vote:
         messages, self._outbox = self._outbox, []
         vote = self.strategy.vote(Flags.of(window, self.ranks.size, bool(self.history.failed_update), bool(messages)))
-        if any(ballot.has_messages for ballot in vote.ballots):
+        if vote.total.has_messages:
             self._inbox += [message for own in self.ranks.gather(messages) for message in own]
         return vote
 
@@ -217,9 +230,12 @@ class Engine:
         if doubtful:
             state.weights.buffers.put_back()
         self.strategy.commit(vote)
-        self._warn(checks.before_update())
-        state.counters = policy.before_update(state.counters, objective.learning_rate)
-        rate, total_rate = objective.learning_rate * state.counters.lr_scale, objective.total_rate
+        scheduled_rate, total_rate = objective.learning_rate, objective.total_rate
+        checks.count_update(total_rate)
+        if checks.due:
+            self._warn(checks.before_update())
+        state.counters = policy.before_update(state.counters, scheduled_rate)
+        rate = scheduled_rate * state.counters.lr_scale
         self.history.snapshots.before_state_changes()
         traced = state.step < interventions.trace_updates_until
         update = self.strategy.update(lambda: apply_update(state, vote, traced))
@@ -230,16 +246,17 @@ class Engine:
         if occasion and self.ranks.all_came(occasion):
             self.give_up(explanations.failed_update(range(self.ranks.size)))
             return None
-        count = vote.weight / self.ranks.size if vote.counted else 0.0
+        count = vote.weight / self.ranks.size if vote.total.counted else 0.0
         state.counters = policy.after_update(state.counters, step, self.options, count, objective.name)
         if state.precision.is_scaled(vote.precision):
             state.loss_scale.after_update(vote.loss_scale)
-        healthy = objective.spikes.observe(vote.loss, vote.ballots[0].peak, doubtful, total_rate)
+        healthy = objective.spikes.observe(vote.loss, vote.first_peak, doubtful, total_rate)
         settled, ends_a_stretch = (
             self.history.record(window, healthy),
             objective.progress.observe(vote.loss, step, rate),
         )
-        self._warn(checks.after_update(self._probes.parameters_read))
+        if checks.due:
+            self._warn(checks.after_update(self._probes.parameters_read))
         return Turn(objective.name, vote, update.clip_limit, rate, settled, ends_a_stretch)
 
     def _loss_is_sound(self, objective: Objective, stretch_ended: bool) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ class ForwardBackward:
     def __init__(self, runner: LossRunner, weights: Weights, device: torch.device) -> None:
         self._runner, self._weights = runner, weights
         self.zero = torch.zeros((), device=device)
+        self._device = self.zero.device  # with its index
         self.begin("fp32", 1.0, 1)
 
     def begin(self, precision: str, loss_scale: float, accumulation: int) -> None:
@@ -60,16 +60,25 @@ class ForwardBackward:
         parts = self._runner.parts(micro_batch, None, self.precision) if share else []
         self._share += share
         for number, (positions, weight) in enumerate(parts, 1):
-            undone = micro_batch.plan.same_buffers and number < len(parts)
-            with self._weights.buffers.preserved() if undone else nullcontext():
-                loss = self._runner.forward(micro_batch, positions, self.precision)
-                self._samples = max(self._samples, micro_batch.size if positions is None else len(positions))
-                self._note(loss, share * weight)
-                if before_last and number == len(parts):
-                    before_last(len(self._losses) > 1)
-                self._runner.backward(loss, share * weight, self.loss_scale, self.accumulation)
+            is_last = number == len(parts)
+            if is_last or not micro_batch.plan.same_buffers:
+                self._run_part(micro_batch, positions, share * weight, before_last if is_last else None)
+            else:
+                with self._weights.buffers.preserved():
+                    self._run_part(micro_batch, positions, share * weight, None)
         if before_last and not parts:
             before_last(bool(self._losses))
+
+    def _run_part(
+        self, micro_batch: MicroBatch, positions: Sequence[int] | None, weight: float,
+        before_backward: Callable[[bool], None] | None,
+    ) -> None:  # fmt: skip
+        loss = self._runner.forward(micro_batch, positions, self.precision)
+        self._samples = max(self._samples, micro_batch.size if positions is None else len(positions))
+        self._note(loss, weight)
+        if before_backward:
+            before_backward(len(self._losses) > 1)
+        self._runner.backward(loss, weight, self.loss_scale, self.accumulation)
 
     def _note(self, loss: Loss, weight: Any) -> None:
         if self._losses and (loss.count is None) == bool(self._counts):
@@ -104,22 +113,29 @@ class ForwardBackward:
 
         The terms' sums follow the fields on the device.
         """
-        buffers, names = self._weights.buffers, sorted(self._terms)
+        buffers, zero = self._weights.buffers, self.zero
         peak = buffers.peak()
-        count = sum(self._counts[1:], self._counts[0]) if self._counts else self.zero
-        on_device = [*self._summed_losses(), count, own_gradient, self.zero if peak is None else peak]
-        on_device += [self._terms[name] for name in names]
-        names_hash = zlib.crc32(" ".join(map(str, names)).encode()) % 2**23  # exact in fp32
+        count = self.scalar(sum(self._counts[1:], self._counts[0])) if self._counts else zero
+        on_device = [
+            *self._summed_losses(),
+            count,
+            self.scalar(own_gradient),
+            zero if peak is None else self.scalar(peak),
+        ]
+        names, names_hash = sorted(self._terms), 0
+        if names:
+            on_device += [self.scalar(self._terms[name]) for name in names]
+            names_hash = zlib.crc32(" ".join(map(str, names)).encode()) % 2**23  # exact in fp32
         on_host = [
             self._share, self._samples, bool(self._counts), self.error is not None, buffers.need_review(), names_hash,
         ]  # fmt: skip
-        return torch.stack([self.scalar(value) for value in on_device]), on_host, names
+        return torch.stack(on_device), on_host, names
 
     def scalar(self, value: Any) -> torch.Tensor:
         """As fp32 on the device."""
         if not isinstance(value, torch.Tensor):
             return torch.full_like(self.zero, value)
-        if value.ndim or value.dtype != torch.float32 or value.device != self.zero.device:
+        if value.ndim or value.dtype is not torch.float32 or value.device != self._device:
             return value.reshape(()).to(self.zero)
         return value
 
@@ -129,7 +145,8 @@ class ForwardBackward:
             return self.zero, self.zero
         if len(self._losses) == 1:
             loss, weight = self._losses[0]
-            return loss if not self._counts and weight == 1 else self.scalar(loss) * weight, loss
+            loss = self.scalar(loss)
+            return loss if not self._counts and weight == 1 else self.scalar(loss * weight), loss
         losses = [self.scalar(loss) for loss, _ in self._losses]
         weighted = torch._foreach_mul(losses, [weight for _, weight in self._losses])
         return torch.stack(weighted).sum(), torch.stack(losses).max()

@@ -82,10 +82,12 @@ class Guard:
         indices = indices.tolist() if hasattr(indices, "tolist") else indices  # type: ignore[union-attr]
         described = Batch.of_samples(batch, collate, indices) if collate else Batch(batch, indices)
         described.quarantines = indices is not None
-        accelerator, last = self._accelerator, self._closes_window()
+        accelerator = self._accelerator
+        accumulation = accelerator.gradient_accumulation_steps
+        last = (accumulation == 1 and accelerator.sync_gradients) or self._closes_window()
         self._watch.steps += 1
         with self._watch:
-            report = self._engine.step(loss, described, last, accelerator.gradient_accumulation_steps)
+            report = self._engine.step(loss, described, last, accumulation)
         if last and accelerator.trackers and accelerator.is_main_process:
             self._log(report)
         return report

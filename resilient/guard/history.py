@@ -101,7 +101,10 @@ class History:
         if not healthy:
             recent.high_windows.append(window)
             return False
-        recent.healthy_batch = next((micro_batch for micro_batch in window if micro_batch.share), recent.healthy_batch)
+        for micro_batch in window:
+            if micro_batch.filled:
+                recent.healthy_batch = micro_batch
+                break
         if settled := objective.spikes.settled:
             recent.high_windows.clear()
         return settled

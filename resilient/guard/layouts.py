@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,11 +108,14 @@ def _layout(batch: Any, size: int, is_samples: Callable[[Any], bool], axes: tupl
 
 def guess_size(batch: Any) -> int:
     """The commonest length of axis 0. It is quick, and good enough to judge the size of a loss, but not to cut by."""
-    if _is_ragged(batch):
+    if isinstance(batch, dict):
+        size = _shared_length(batch.values())
+    elif _is_ragged(batch):
         return len(batch)
-    members = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, (list, tuple)) else ()
-    if len(sizes := {isinstance(m, torch.Tensor) and m.shape[:1] for m in members}) == 1 and (size := sizes.pop()):
-        return max(1, size[0])  # the usual case, without a walk on every step
+    else:
+        size = _shared_length(batch if isinstance(batch, (list, tuple)) else [batch])
+    if size:
+        return size  # the usual case, without a walk on every step
     lengths: list[int] = []
 
     def measure(leaf: Any, _: str) -> Any:
@@ -122,6 +125,16 @@ def guess_size(batch: Any) -> int:
 
     map_leaves(measure, batch, whole=lambda node, _: _is_ragged(node))
     return max(1, Counter(lengths).most_common(1)[0][0]) if lengths else 1
+
+
+def _shared_length(members: Iterable[Any]) -> int | None:
+    """Of axis 0, if all are tensors and agree on it."""
+    length = None
+    for member in members:
+        if not (isinstance(member, torch.Tensor) and (shape := member.shape)) or length not in (None, shape[0]):
+            return None
+        length = shape[0]
+    return length
 
 
 def _is_list(node: Any) -> bool:

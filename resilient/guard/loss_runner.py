@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,9 @@ class Part(NamedTuple):
     weight: float  # in the micro-batch's loss
 
 
+WHOLE_BATCH = [Part(None, 1.0)]
+
+
 class LossRunner:
     """Owns nothing."""
 
@@ -29,9 +31,11 @@ class LossRunner:
 
     def forward(self, micro_batch: MicroBatch, positions: Sequence[int] | None, precision: str) -> Loss:
         data = micro_batch.select(positions, self._state.weights.smallest_batch)
-        offload = torch.autograd.graph.save_on_cpu(pin_memory=True) if micro_batch.plan.offload else nullcontext()
-        with offload, self._state.precision.context(precision):
-            return read_loss(micro_batch.loss(self._model, data))
+        with self._state.precision.context(precision):
+            if not micro_batch.plan.offload:
+                return read_loss(micro_batch.loss(self._model, data))
+            with torch.autograd.graph.save_on_cpu(pin_memory=True):
+                return read_loss(micro_batch.loss(self._model, data))
 
     def backward(self, loss: Loss, weight: float, loss_scale: float, accumulation: int) -> None:
         """`weight` is that of a scalar loss. A total needs none, and is only brought to the size of a mean for fp16."""
@@ -43,6 +47,8 @@ class LossRunner:
 
     def parts(self, micro_batch: MicroBatch, positions: Sequence[int] | None, precision: str) -> list[Part]:
         """The forwards to run, weighted so that together they give the gradient of one forward on all their samples."""
+        if positions is None and micro_batch.is_whole:
+            return WHOLE_BATCH
         parts, plan = micro_batch.parts(positions), micro_batch.plan
         if len(parts) == 1 or plan.summed:
             return [Part(part, 1.0) for part in parts]

@@ -25,6 +25,8 @@ def is_number(value: Any) -> bool:
 
 
 def read_loss(result: Any) -> Loss:
+    if isinstance(result, torch.Tensor) and not result.ndim:
+        return Loss(result, None, {})
     loss, terms = (result.get("loss"), result) if isinstance(result, Mapping) else (result, {})
     value, count = loss if isinstance(loss, tuple) and len(loss) == 2 and _is_count(loss[1]) else (loss, None)
     if not isinstance(value, torch.Tensor) or value.numel() != 1:

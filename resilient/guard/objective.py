@@ -69,15 +69,14 @@ class Objective:
 
     def step(self, lr_scale: float) -> None:
         """A rate cut lasts for this call alone, so that any scheduler goes on from the rate that it set."""
-        groups = [group for group in self.parameter_groups if group["lr"] is not None] if lr_scale != 1 else []
-        rates = [group["lr"] for group in groups]
-        for group, rate in zip(groups, rates):
+        scheduled = [] if lr_scale == 1 else [(g, g["lr"]) for g in self.parameter_groups if g["lr"] is not None]
+        for group, rate in scheduled:
             group["lr"] = rate * lr_scale
         try:
             for optimizer in self.optimizers:
                 optimizer.step()
         finally:
-            for group, rate in zip(groups, rates):
+            for group, rate in scheduled:
                 group["lr"] = rate
         for scheduler in self.schedulers:
             if not isinstance(getattr(scheduler, "scheduler", scheduler), torch.optim.lr_scheduler.ReduceLROnPlateau):

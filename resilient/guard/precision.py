@@ -13,6 +13,7 @@ from resilient.errors import InputError
 from resilient.options import above, at_least
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NO_CAST = nullcontext()
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -80,6 +81,8 @@ class Precision:
 
     def context(self, name: str) -> AbstractContextManager[Any]:
         """Wraps the loss function."""
+        if name == self.asked == "fp32" and self._baked is None:
+            return NO_CAST
         if name != self.asked and self._before_widening:
             self._before_widening()
             self._before_widening = None

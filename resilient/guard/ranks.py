@@ -100,7 +100,7 @@ class Ranks:
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
         """Returns the work to wait for. SUM is the only reduction used, because gloo's MAX and MIN can drop a NaN."""
-        return self.call(dist.all_reduce, tensor, group=self.group, async_op=True)
+        return self.call(self.group.allreduce, [tensor])  # the checks in `dist.all_reduce` take as long as a small sum
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -134,7 +134,7 @@ class Ranks:
             if group and size + tensor.nbytes > BROADCAST_BYTES:
                 self._broadcast_together(group, source)
                 group, size = [], 0
-            group.append(tensor.detach())
+            group.append(tensor.detach() if tensor.requires_grad else tensor)
             size += tensor.nbytes
         self._broadcast_together(group, source)
 

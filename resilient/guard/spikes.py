@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 HISTORY, YOUNG, REFRESH = 100, 20, 10
 OPENING = range(40, 50)  # the healthy updates at which an early spike must have passed
@@ -38,8 +37,7 @@ SAVED_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     """The bounds between a hard batch and an absurd one."""
 
     center: float = 0.0
@@ -51,12 +49,7 @@ class Limits:
 
     def around(self, loss: float, peak: float) -> Limits:
         """Widened, so that `loss` and `peak` are ordinary."""
-        return replace(
-            self,
-            center=max(self.center, loss),
-            scale=max(self.scale, abs(loss)),
-            peak=max(self.peak, PEAK_JUMP * peak),
-        )
+        return Limits(max(self.center, loss), max(self.scale, abs(loss)), max(self.peak, PEAK_JUMP * peak))
 
 
 class SpikeDetector:
@@ -187,7 +180,7 @@ class SwingingLoss(SpikeDetector):
 
     def limits(self) -> Limits:
         limits = super().limits()
-        return replace(limits, scale=max(limits.scale, self.tolerance * self.reach))
+        return limits._replace(scale=max(limits.scale, self.tolerance * self.reach))
 
     def observe(self, loss: float, peak: float, doubtful: bool = False, rate: float = 0.0) -> bool:
         healthy = super().observe(loss, peak, doubtful, rate)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
+
+from torch import nn
 
 from resilient.guard.exceptions import is_out_of_memory
 from resilient.guard.origin import Origin
@@ -28,16 +29,24 @@ def apply_update(state: TrainState, vote: Vote, traced: bool) -> Update:
     weights, objective = state.weights, state.objective
     if not math.isfinite(vote.grad_norm):
         return Update(failure="the gradient was spoilt between the ranks")
-    trained = list(weights.in_turn.values())
-    tracer = OriginTracer(weights.module_names, weights.shared()) if traced else None
+    trained, origin = list(weights.in_turn.values()), None
     try:
         limit = objective.clip_gradients(weights.module, trained, vote.grad_norm, vote.loss)
-        with tracer.tracing() if tracer else nullcontext():
+        if traced:
+            origin = _traced_step(state, trained)
+        else:
             objective.step(state.counters.lr_scale)
         state.ema.update(state.step + 1)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         return Update(failure=OUT_OF_MEMORY)
-    origin = tracer.origin_of(map(local, trained)) if tracer else None
-    return Update(limit, origin=origin and replace(origin, phase="update"))
+    return Update(limit, None, origin)
+
+
+def _traced_step(state: TrainState, trained: list[nn.Parameter]) -> Origin | None:
+    tracer = OriginTracer(state.weights.module_names, state.weights.shared())
+    with tracer.tracing():
+        state.objective.step(state.counters.lr_scale)
+    origin = tracer.origin_of(map(local, trained))
+    return origin and replace(origin, phase="update")

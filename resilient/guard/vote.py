@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 from resilient.guard.batches import MicroBatch
@@ -65,48 +66,81 @@ class Flags(NamedTuple):
         unweighed = False
         for micro_batch in window:
             if micro_batch.batch.filled:
-                offered, used = offered + micro_batch.size, used + micro_batch.size - len(micro_batch.dropped)
+                size = micro_batch.size
+                offered, used = offered + size, used + size - len(micro_batch.dropped)
                 unweighed |= micro_batch.sample_mean is None and 0 < micro_batch.filled < 1
         has_company = len(window) * ranks > 1  # alone in the update, a micro-batch's weight cancels out
         return Flags(failed_update, has_messages, offered, used, unweighed and has_company)
 
 
-@dataclass
+WIDTH = len(Ballot._fields)
+COLUMNS = {name: position for position, name in enumerate(Ballot._fields)}
+
+
 class Vote:
-    """What every rank knows about a window. All branches are taken on these values."""
+    """What every rank knows about a window. All branches are taken on these values.
 
-    ballots: list[Ballot]
-    micro_batches: int
-    precision: str
-    loss_scale: float
-    reduced_norm: float  # each rank measures the same bits, so it is not voted; no collective may depend on it
-    typical_count: float
-    terms: dict[str, float] = field(default_factory=dict)
+    A healthy window is judged from the sums over the ranks, so that its cost hardly grows with their number.
+    """
 
-    def __post_init__(self) -> None:
-        self.counted = any(ballot.counted for ballot in self.ballots)
-        self.weight = sum(ballot.summed_count if self.counted else ballot.share for ballot in self.ballots)
+    def __init__(
+        self, rows: Sequence[float], micro_batches: int, precision: str, loss_scale: float, reduced_norm: float,
+        typical_count: float,
+    ) -> None:  # fmt: skip
+        """`rows` holds each rank's ballot, one after the other.
+
+        Each rank measures the same bits of `reduced_norm`, so it is not voted. No collective may depend on it.
+        """
+        self._rows, self.precision, self.loss_scale = rows, precision, loss_scale
+        ranks = len(rows) // WIDTH
+        self.total = total = Ballot._make(rows if ranks == 1 else self._added_up())
+        self.weight = weight = total.summed_count if total.counted else total.share
         # Backward has divided by what each rank was expected to weigh. This factor puts in what they did weigh.
-        expected = len(self.ballots) * (self.typical_count if self.counted else self.micro_batches)
-        self.correction = expected / self.weight if self.weight > 0 else 0.0
-        self.loss = sum(ballot.loss for ballot in self.ballots) / self.weight if self.weight > 0 else math.nan
-        self.grad_norm = self.reduced_norm * self.correction
+        expected = ranks * (typical_count if total.counted else micro_batches)
+        self.correction = expected / weight if weight > 0 else 0.0
+        self.loss = total.loss / weight if weight > 0 else math.nan
+        self.grad_norm = reduced_norm * self.correction
+        self.terms: dict[str, float] = {}
+
+    def _added_up(self) -> list[float]:
+        """A ballot that fails whenever that of a rank does. Losses may be negative, so the worst is not a sum."""
+        sums = [sum(self._rows[position::WIDTH]) for position in range(WIDTH)]
+        sums[COLUMNS["worst_loss"]] = max(self.column("worst_loss"))
+        return sums
+
+    def column(self, field: str) -> Sequence[float]:
+        """One field of every rank's ballot."""
+        return self._rows[COLUMNS[field] :: WIDTH]
+
+    @cached_property
+    def ballots(self) -> list[Ballot]:
+        return [Ballot(*self._rows[start : start + WIDTH]) for start in range(0, len(self._rows), WIDTH)]
+
+    @property
+    def first_peak(self) -> float:
+        """The first rank's, whose running statistics all ranks go on with."""
+        return self._rows[COLUMNS["peak"]]
 
     def samples(self) -> tuple[int, int]:
         """Those offered on all ranks, and those used."""
-        return int(sum(b.offered for b in self.ballots)), int(sum(b.used for b in self.ballots))
+        return int(self.total.offered), int(self.total.used)
 
-    def set_terms(self, sums: dict[str, float]) -> None:
-        counts = {name: sums.get(f"{COUNT_OF}{name}", self.weight) for name in sums if COUNT_OF not in str(name)}
-        self.terms = {name: sums[name] / count for name, count in counts.items() if count}
+    def set_terms(self, sums: dict[str, float], rank: int) -> None:
+        """The sums are by position, so they mean something only if all ranks with samples have this rank's terms."""
+        names = self.column("term_names")
+        if set(compress(names, self.column("share"))) <= {names[rank]}:
+            counts = {name: sums.get(f"{COUNT_OF}{name}", self.weight) for name in sums if COUNT_OF not in str(name)}
+            self.terms = {name: sums[name] / count for name, count in counts.items() if count}
 
     def suspects(self, limits: Limits) -> list[int]:
         return [rank for rank, ballot in enumerate(self.ballots) if ballot.fails(limits)]
 
     @property
     def out_of_step(self) -> bool:
-        return any(ballot.out_of_step for ballot in self.ballots)
+        return bool(self.total.out_of_step)
 
     def passes(self, limits: Limits) -> bool:
-        unsettled = any(ballot.unweighed or ballot.out_of_step for ballot in self.ballots)
-        return self.weight > 0 and not unsettled and not self.suspects(limits)
+        total = self.total
+        if not self.weight > 0 or total.unweighed or total.out_of_step:
+            return False
+        return not (total.fails(limits) and self.suspects(limits))

@@ -203,10 +203,9 @@ def count_a_step():
         original = getattr(owner, name)
         setattr(owner, name, lambda *a, **k: (calls.append(label(a, k)), original(*a, **k))[1])
 
-    for name in ("all_reduce", "broadcast", "all_gather", "all_gather_object", "barrier", "_broadcast_coalesced"):
-        counted(
-            dist, name, lambda a, _, name=name: "bucket" if name == "all_reduce" and len(a[0]) > 200 else "collective"
-        )
+    counted(dist.ProcessGroup, "allreduce", lambda a, _: "bucket" if len(a[1][0]) > 200 else "collective")
+    for name in ("broadcast", "all_gather", "all_gather_object", "barrier", "_broadcast_coalesced"):
+        counted(dist, name, lambda *_: "collective")
     rig.net[0].weight.register_hook(lambda _: calls.append("last gradient"))
     rig.optimizer.optimizer.step = lambda: None  # its own reads are of step counts on the host
     for name in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__"):

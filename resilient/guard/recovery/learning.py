@@ -34,7 +34,8 @@ class LearningChecks:
         self._waiting: set[str] = set()
         self._reached: set[str] = set()  # by a gradient, be it of zeros
         self._checksums: dict[str, int] = {}
-        self._highest_rate = 0.0
+        self._rate = self._highest_rate = 0.0
+        self.due = False  # whether the present update has anything to check
 
     @property
     def _trained(self) -> dict[str, nn.Parameter]:
@@ -86,9 +87,15 @@ class LearningChecks:
             return False
         return not name.startswith(f"{OUTSIDE}.")
 
+    def count_update(self, rate: float) -> None:
+        """Before each. After the first `UNUSED`, few have anything to check."""
+        self._updates += 1
+        self._rate, self._at_rate_zero = rate, (self._at_rate_zero + 1) * (rate == 0)
+        self._highest_rate = max(self._highest_rate, rate)
+        self.due = self._updates <= UNUSED or self._updates % STUCK_RATE == 0 or rate <= 0
+
     def before_update(self) -> Warnings:
         """While the gradients are there. It reads from the device only for parameters that have had none yet."""
-        self._updates += 1
         if self._updates == 1:
             yield from self._left_out_of_the_optimizer()
         if self._waiting and self._updates <= UNUSED:
@@ -96,14 +103,12 @@ class LearningChecks:
             sizes = self._largest({name: gradient for name, gradient in gradients.items() if gradient is not None})
             self._waiting -= {name for name, size in sizes.items() if size}
             self._reached |= sizes.keys()
-        rate = self._objective.total_rate
-        self._highest_rate, self._at_rate_zero = max(self._highest_rate, rate), (self._at_rate_zero + 1) * (rate == 0)
         if self._at_rate_zero == STUCK_RATE:
             yield "zero rate", (
                 f"The learning rate has been 0 for {STUCK_RATE} updates, so nothing is learnt. Check the scheduler's "
                 "number of steps, and look for an integer division."
             )  # fmt: skip
-        if rate < -1e-6 * self._highest_rate:
+        if self._rate < -1e-6 * self._highest_rate:
             yield "negative rate", (
                 "The learning rate has gone negative, so the model climbs its loss. Check the scheduler's number of "
                 "steps."

@@ -36,6 +36,8 @@ def after_update(
     counters: Counters, step: int, options: RecoveryOptions, count: float = 0.0, loss: str | None = None
 ) -> Counters:
     """`count` is a rank's mean count, if the loss is a pair (total, count). `loss` is its name, if it has one."""
+    if not (counters.failed_attempts or counters.skips or counters.escalation or count):
+        return counters.at_step(step)
     refilled = step >= counters.failure_step + options.refill_steps
     return counters._replace(
         highest_step=max(step, counters.highest_step),

@@ -7,7 +7,7 @@ private: created or resized in forward, such as a mask cache. Each rank keeps it
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,8 @@ from resilient.guard.state.checksums import checksums
 from resilient.guard.state.models import Models
 from resilient.guard.state.moved_in_forward import LEARNING_STEPS, MovedInForward
 
+Home = tuple[nn.Module, str, torch.Size, torch.dtype]  # a buffer's module, its key there, and its first form
+
 
 def holds_plain_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or tensor.is_quantized)
@@ -32,11 +34,45 @@ def _writable(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and all(step or size < 2 for step, size in zip(tensor.stride(), tensor.shape))
 
 
+class Watched:
+    """The watched buffers as they were last seen, in the lists that every step needs."""
+
+    def __init__(self, homes: Mapping[str, Home], tensors: dict[str, torch.Tensor], statistics: list[str]) -> None:
+        """`tensors` lacks those of `homes` that have been reshaped."""
+        self.tensors, self.complete = tensors, len(tensors) == len(homes)
+        self.statistics = {name: tensors[name] for name in statistics if name in tensors}
+        layers = [name.removesuffix("mean") for name in self.statistics if name.endswith("mean")]
+        layers = [layer for layer in layers if f"{layer}var" in tensors]
+        self.means, self.variances = ([tensors[layer + kind] for layer in layers] for kind in ("mean", "var"))
+        self._places = [(*homes[name], tensor) for name, tensor in tensors.items()]
+
+    def is_current(self) -> bool:
+        for owner, key, shape, dtype, tensor in self._places:
+            if owner._buffers.get(key) is not tensor or tensor.shape != shape or tensor.dtype is not dtype:
+                return False
+        return self.complete
+
+
+class Saved:
+    """Copies of some tensors, in the memory of the `earlier` copies where there are any."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor], earlier: Saved | None = None) -> None:
+        old = earlier.copies if earlier else {}
+        self.tensors = tensors
+        self.copies: dict[str, torch.Tensor] = {name: old[name] if name in old else torch.empty_like(t) for name, t in tensors.items()}
+        self._sources, self._targets = list(tensors.values()), list(self.copies.values())
+
+    def renew(self) -> None:
+        if self._sources:
+            with torch.no_grad():
+                torch._foreach_copy_(self._targets, self._sources)
+
+
 class Buffers:
     """Owns the kind of each buffer, and a copy of the changing ones from the start of the window."""
 
     def __init__(self, models: Models) -> None:
-        self._homes: dict[str, tuple[nn.Module, str, torch.Size, torch.dtype]] = {}
+        self._homes: dict[str, Home] = {}
         for name, module, key, tensor in models.named_buffers():
             if _writable(tensor):
                 self._homes[name] = (module, key, tensor.shape, tensor.dtype)
@@ -49,8 +85,8 @@ class Buffers:
         self.changing = set(norms)
         self.private: set[str] = set()
         self.learning = LEARNING_STEPS if len(norms) < len(self._homes) else 0  # until then, all count as changing
-        self._watched: list[str] | None = None
-        self._saved: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._watched: Watched | None = None
+        self._saved = Saved({})
         self.parameters = MovedInForward({})
 
     def _get(self, name: str) -> torch.Tensor | None:
@@ -72,33 +108,38 @@ class Buffers:
         self.changing = (self.changing | changing) - self.private
         self._watched = None
 
-    def watched(self) -> list[str]:
-        if self._watched is None:
-            self._watched = [name for name in self.named() if self.learning or name in self.changing]
+    def watched(self) -> Watched:
+        """Those that forward may change."""
+        if self._watched is None or not self._watched.is_current():
+            homes = {
+                name: home
+                for name, home in self._homes.items()
+                if name not in self.private and (self.learning or name in self.changing)
+            }
+            self._watched = Watched(homes, self.named(homes), self.statistics)
         return self._watched
 
-    @torch.no_grad()
     def save(self) -> None:
-        live, old = self.named(self.watched()), self._saved
+        live = self.watched().tensors
         if self.parameters.found:
-            live.update({name: local(parameter) for name, parameter in self.parameters.found.items()})
-        self._saved = {name: (t, old[name][1] if name in old else torch.empty_like(t)) for name, t in live.items()}
-        if live:
-            torch._foreach_copy_([copy for _, copy in self._saved.values()], list(live.values()))
+            live = {**live, **{name: local(parameter) for name, parameter in self.parameters.found.items()}}
+        if live is not self._saved.tensors:
+            self._saved = Saved(live, self._saved)
+        self._saved.renew()
 
     @torch.no_grad()
     def put_back(self) -> None:
-        for name, (tensor, copy) in self._saved.items():
+        for name, tensor in self._saved.tensors.items():
             if name not in self._homes:
-                tensor.data.copy_(copy)
+                tensor.data.copy_(self._saved.copies[name])
             elif self._get(name) is not None:
                 owner, key, _, _ = self._homes[name]
-                owner._buffers[key] = tensor.copy_(copy)
+                owner._buffers[key] = tensor.copy_(self._saved.copies[name])
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undoes what happens within it, and leaves the copy from the start of the window alone."""
-        from_the_start, self._saved = self._saved, {}
+        from_the_start, self._saved = self._saved, Saved({})
         self.save()
         try:
             yield
@@ -111,24 +152,25 @@ class Buffers:
 
         Means count as the variance that they would cause, since a sample that is tried alone has none.
         """
-        if not (statistics := self.named(self.statistics)):
+        watched = self.watched()
+        if not watched.means:
             return None
-        means = torch.cat([tensor for name, tensor in statistics.items() if name.endswith("mean")]).float()
-        return torch.cat(
-            [means.square_().mul_(10), *(t for name, t in statistics.items() if name.endswith("var"))]
-        ).max()
+        means, variances = _joined(watched.means), _joined(watched.variances)
+        peak = variances.addcmul(means, means, value=10).max()
+        return peak.detach() if peak.requires_grad else peak
 
     def checksums(self) -> dict[str, int]:
         """Of those that forward may change."""
-        return checksums(self.named(self.watched()))
+        return checksums(self.watched().tensors)
 
     def need_review(self) -> bool:
-        return self.learning > 0 or any(self._get(name) is None for name in self.watched())
+        return self.learning > 0 or not self.watched().complete
 
     def changes(self) -> tuple[set[str], set[str]]:
         """The buffers that this window has moved, and those that it has reshaped."""
-        live = self.named(self._saved.keys() & self._homes.keys())
-        return {name for name, tensor in live.items() if not _same(tensor, self._saved[name][1])}, self.reshaped()
+        copies = self._saved.copies
+        live = self.named(copies.keys() & self._homes.keys())
+        return {name for name, tensor in live.items() if not _same(tensor, copies[name])}, self.reshaped()
 
     def review(self, changes: list[tuple[set[str], set[str]]]) -> None:
         """Take in every rank's `changes`."""
@@ -138,7 +180,7 @@ class Buffers:
 
     def changing_tensors(self) -> list[torch.Tensor]:
         """Those that DDP would copy from the first rank."""
-        return list(self.named(n for n in self.watched() if n in self.changing and n not in self.beside).values())
+        return [t for name, t in self.watched().tensors.items() if name in self.changing and name not in self.beside]
 
     def state_dict(self) -> dict[str, Any]:
         return {"changing": sorted(self.changing), "private": sorted(self.private), "learning": self.learning}
@@ -146,6 +188,12 @@ class Buffers:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.learning = state["learning"]
         self.reclassify(set(state["changing"]), set(state["private"]))
+
+
+def _joined(vectors: list[torch.Tensor]) -> torch.Tensor:
+    """In fp32."""
+    joined = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+    return joined if joined.dtype is torch.float32 else joined.float()
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -25,6 +25,13 @@ class Counters(NamedTuple):
     typical_count: float = 1.0  # a power of two near a rank's last count, for a loss that is a pair (total, count)
     absurd_samples: tuple[tuple[int, int], ...] = ()  # (attempt, fingerprint) of those lately left out though finite
 
+    def next_attempt(self) -> Counters:
+        """This and `at_step` run in every step, and take a fifth of the time of `_replace`."""
+        return tuple.__new__(Counters, (self[0] + 1, *self[1:]))
+
+    def at_step(self, step: int) -> Counters:
+        return tuple.__new__(Counters, (self[0], max(step, self[1]), *self[2:]))
+
     def saved(self) -> dict[str, Any]:
         return {key: getattr(self, field) for key, field in SAVED_KEYS.items()}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,18 @@ import torch
 from resilient.guard.state.weights import Weights
 
 EMA_DECAY = 0.999
+Tensors = Mapping[str, torch.Tensor]
+
+
+class Pairs:
+    """Each average with the tensor that it follows. The lists serve for as long as those tensors are the model's."""
+
+    def __init__(self, averages: Tensors, trained: Tensors, statistics: Tensors) -> None:
+        self.trained, self.statistics = trained, statistics
+        pairs = [(averages[name], tensor) for name, tensor in {**trained, **statistics}.items() if name in averages]
+        self.averages = [average for average, tensor in pairs if average.dtype == tensor.dtype]
+        self.sources = [tensor for average, tensor in pairs if average.dtype == tensor.dtype]
+        self.narrower = [(average, tensor) for average, tensor in pairs if average.dtype != tensor.dtype]
 
 
 class Ema:
@@ -19,8 +31,7 @@ class Ema:
     def __init__(self, weights: Weights, decay: float | None) -> None:
         self.weights, self.decay = weights, decay
         self.average: dict[str, torch.Tensor] = {}
-        self._same_type: dict[str, torch.Tensor] = {}
-        self._wider: dict[str, torch.Tensor] = {}
+        self._pairs: Pairs | None = None
 
     def _live(self) -> dict[str, torch.Tensor]:
         weights = self.weights
@@ -29,30 +40,27 @@ class Ema:
     @torch.no_grad()
     def adopt(self) -> None:
         """Start an average for each tensor that has none. One that holds an infinite mask cannot be averaged."""
-        live = self._live()
-        for group in (self.average, self._same_type, self._wider):  # a layer may have been replaced
-            for name in [name for name, own in group.items() if name not in live or live[name].shape != own.shape]:
-                del group[name]
+        live, self._pairs = self._live(), None
+        for name in [name for name, own in self.average.items() if name not in live or live[name].shape != own.shape]:
+            del self.average[name]  # its layer has been replaced
         for name, tensor in live.items() if self.decay is not None else ():
             if name not in self.average and not tensor.sum().isinf():
-                self.average[name] = average = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-                group = self._same_type if tensor.dtype == average.dtype else self._wider
-                group[name] = average
+                self.average[name] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
     def update(self, step: int) -> None:
         """Of what the present loss trains. `step` counts the update just made."""
         if self.decay is None or not self.average:
             return
         weights, share = self.weights, 1 - min(self.decay, (1 + step) / (10 + step))
-        live = weights.values(weights.in_turn)
-        if weights.buffers.statistics:
-            live = {**live, **weights.buffers.named(weights.buffers.statistics)}
+        trained, statistics = weights.values(weights.in_turn), weights.buffers.watched().statistics
+        pairs = self._pairs
+        if pairs is None or pairs.trained is not trained or pairs.statistics is not statistics:
+            pairs = self._pairs = Pairs(self.average, trained, statistics)
         with torch.no_grad():
-            if names := [name for name in self._same_type if name in live]:
-                torch._foreach_lerp_([self._same_type[name] for name in names], [live[name] for name in names], share)
-            for name, average in self._wider.items():
-                if name in live:
-                    average.lerp_(live[name].to(average.dtype), share)
+            if pairs.averages:
+                torch._foreach_lerp_(pairs.averages, pairs.sources, share)
+            for average, source in pairs.narrower:
+                average.lerp_(source.to(average.dtype), share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

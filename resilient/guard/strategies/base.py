@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -19,7 +19,7 @@ from resilient.guard.strategy import Damage, OwnForward, TrustedTensor
 from resilient.guard.trial_runner import TrialRunner
 from resilient.guard.trials import Outcome, RunTrial, Trial
 from resilient.guard.update import Update
-from resilient.guard.vote import Ballot, Vote
+from resilient.guard.vote import Vote
 from resilient.packing import Packed
 
 
@@ -44,18 +44,11 @@ class BaseStrategy:
     def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
         self._local.begin(precision, loss_scale, accumulation)
 
-    def _count(self, ballots: list[Ballot], reduced_norm: float, term_sums: dict[str, float]) -> Vote:
-        local, own_names = self._local, ballots[self.ranks.rank].term_names
-        vote = Vote(
-            ballots,
-            local.micro_batches,
-            local.precision,
-            local.loss_scale,
-            reduced_norm,
-            self._state.counters.typical_count,
-        )
-        if all(ballot.term_names == own_names for ballot in ballots if ballot.share):
-            vote.set_terms(term_sums)
+    def _count(self, rows: Sequence[float], reduced_norm: float, term_sums: dict[str, float]) -> Vote:
+        local, typical_count = self._local, self._state.counters.typical_count
+        vote = Vote(rows, local.micro_batches, local.precision, local.loss_scale, reduced_norm, typical_count)
+        if term_sums:
+            vote.set_terms(term_sums, self.ranks.rank)
         return vote
 
     def own_outcome(self, vote: Vote) -> Outcome:
@@ -66,7 +59,7 @@ class BaseStrategy:
     def commit(self, vote: Vote) -> None:
         buffers = self._weights.buffers
         buffers.parameters.after_window()
-        if any(ballot.review_buffers for ballot in vote.ballots):
+        if vote.total.review_buffers:
             buffers.review(self.ranks.gather(buffers.changes()))
         if vote.correction != 1 and (gradients := self._weights.gradients()):
             torch._foreach_mul_(gradients, vote.correction)

@@ -14,6 +14,7 @@ from resilient.guard.collectives.lockstep import Coupling, Lockstep
 from resilient.guard.ranks import Ranks
 from resilient.guard.state.registry import TrainState
 from resilient.guard.state.weights import total_norm
+from resilient.guard.strategies.buffer_sync import BufferSync
 from resilient.guard.strategies.distributed import Distributed
 from resilient.guard.strategies.reducer import Reducer
 from resilient.guard.strategies.wrappers import take_over
@@ -30,6 +31,7 @@ class DataParallel(Distributed):
         cap = None if wrappers[0].bucket_bytes_cap_default else wrappers[0].bucket_bytes_cap / 2**20
         self._reducers = {objective: Reducer(ranks, cap) for objective in state.objectives}
         self._absent: list[nn.Parameter] = []  # those that no rank used in the last window
+        self._buffer_sync = BufferSync(ranks)
         self._synchronised = {id(parameter) for ddp in wrappers for parameter in ddp.parameters()}
         for ddp in dict.fromkeys(wrappers):
             take_over(ddp)
@@ -69,35 +71,37 @@ class DataParallel(Distributed):
         if last and local.error:
             reducer.abandon()
 
-    @torch.no_grad()
     def vote(self, flags: Flags) -> Vote:
         """The one collective and the one read from the device that a healthy step adds."""
+        numbers, names, from_buckets = self._exchange(flags)
+        vote, reducer = self._read(numbers, names, numbers.pop()), self.reducer
+        if vote.total.raised:
+            reducer.recover()
+            return vote
+        unused_on = numbers[-len(reducer.parameters) :]
+        absent = [reducer.parameters[i] for i in reducer.unused if unused_on[i] == self.ranks.size]
+        for parameter in absent:
+            parameter.grad = None
+        if not from_buckets and list(map(id, absent)) != list(map(id, self._absent)):
+            # The norm was taken on the guess that the same ones were absent. Even zeros would change its rounding.
+            self._absent, vote.grad_norm = absent, float(self._local.grad_norm(1.0)) * vote.correction
+        return vote
+
+    def _exchange(self, flags: Flags) -> tuple[list[float], list[str], bool]:
+        """The summed table followed by the gradient's norm, the terms' names, and whether that is the buckets' norm."""
         ranks, reducer = self.ranks, self.reducer
         squares = reducer.traffic.squares or [self._local.zero]
         own_gradient = squares[0] if len(squares) == 1 else torch.stack(squares).sum()
-        table, names = self._table(own_gradient, flags, more=len(reducer.parameters))
+        unused = [0.0] * len(reducer.parameters)
+        for position in reducer.unused:
+            unused[position] = 1.0
+        table, names = self._table(own_gradient, flags, more=unused)
         voting = ranks.start_sum(table)
         reducer.wait()
         buckets = self._buckets_to_measure()
-        measured = self._local.scalar(self._reduced_norm(buckets))
+        norm = self._local.scalar(self._reduced_norm(buckets))
         ranks.wait(voting.wait)
-        ballots, terms, (*unused_on, norm) = self._read(torch.cat([table, measured[None]]).tolist(), names)
-        if any(ballot.raised for ballot in ballots):
-            del buckets
-            reducer.recover()
-            return self._count(ballots, norm, {})
-        absent = [reducer.parameters[i] for i in reducer.unused if unused_on[i] == ranks.size]
-        for parameter in absent:
-            parameter.grad = None
-        if not buckets and list(map(id, absent)) != list(map(id, self._absent)):
-            # The norm was taken on the guess that the same ones were absent. Even zeros would change its rounding.
-            self._absent, norm = absent, float(self._local.grad_norm(1.0))
-        return self._count(ballots, norm, terms)
-
-    def _fill_on_the_host(self, more: Any) -> None:
-        """A flag for each parameter that this rank did not use."""
-        for position in self.reducer.unused:
-            more[position] = 1
+        return torch.cat([table, norm.view(1)]).tolist(), names, bool(buckets)
 
     def _buckets_to_measure(self) -> list[torch.Tensor]:
         """A few buckets are measured far more quickly than the many gradients in them. Empty if they will not do."""
@@ -115,7 +119,7 @@ class DataParallel(Distributed):
 
     def commit(self, vote: Vote) -> None:
         super().commit(vote)
-        self.ranks.broadcast(self._weights.buffers.changing_tensors())  # from the first rank, as DDP would
+        self._buffer_sync.send(self._weights.buffers.changing_tensors())
 
     def _run_trial(self, trial: Trial) -> Outcome:
         """Its gradients take the buckets' memory."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from resilient.guard.collectives.lockstep import Coupling, Lockstep
@@ -13,9 +14,7 @@ from resilient.guard.objective import Objective
 from resilient.guard.strategies.base import BaseStrategy
 from resilient.guard.strategy import OwnForward
 from resilient.guard.trials import Outcome, RunTrial, Trial
-from resilient.guard.vote import MAX_TERMS, ON_DEVICE, Ballot, Flags, Vote
-
-WIDTH = len(Ballot._fields)
+from resilient.guard.vote import MAX_TERMS, ON_DEVICE, WIDTH, Flags, Vote
 
 
 class Distributed(BaseStrategy):
@@ -37,32 +36,29 @@ class Distributed(BaseStrategy):
         super().begin(precision, loss_scale, accumulation, uneven)
         self._lockstep.begin(self._coupling, uneven)
 
-    def _table(self, own_gradient: torch.Tensor, flags: Flags, more: int) -> tuple[torch.Tensor, list[str]]:
-        """A ballot for each rank, the terms, and `more` zeros. Others' ballots are zeros, for a SUM."""
+    def _table(self, own_gradient: torch.Tensor, flags: Flags, more: Sequence[float]) -> tuple[torch.Tensor, list[str]]:
+        """A ballot for each rank, the terms, and `more` numbers. Others' ballots are zeros, for a SUM."""
         on_device, on_host, names = self._local.measurements(own_gradient)
         row, terms_at = self.ranks.rank * WIDTH, self.ranks.size * WIDTH
-        table = torch.zeros(terms_at + MAX_TERMS + more)
-        lockstep = self._lockstep
-        table.numpy()[row + ON_DEVICE : row + WIDTH] = [*on_host, *flags, lockstep.heard, lockstep.out_of_step]
-        self._fill_on_the_host(table.numpy()[terms_at + MAX_TERMS :])
-        table = table.to(self.ranks.device, non_blocking=True)
-        table[row : row + ON_DEVICE] = on_device[:ON_DEVICE]
-        if len(on_device) > ON_DEVICE:
-            table[terms_at : terms_at + len(on_device) - ON_DEVICE] = on_device[ON_DEVICE:]
+        numbers, lockstep = np.zeros(terms_at + MAX_TERMS + len(more), np.float32), self._lockstep
+        numbers[row + ON_DEVICE : row + WIDTH] = [*on_host, *flags, lockstep.heard, lockstep.out_of_step]
+        numbers[terms_at + MAX_TERMS :] = more
+        table = torch.from_numpy(numbers).to(self.ranks.device, non_blocking=True)
+        if names:
+            on_device, terms = on_device[:ON_DEVICE], on_device[ON_DEVICE:]
+            table[terms_at : terms_at + len(names)] = terms
+        table[row : row + ON_DEVICE] = on_device
         return table, names
 
-    def _fill_on_the_host(self, more: object) -> None:
-        """The end of the table."""
-
-    def _read(self, numbers: list[float], names: list[str]) -> tuple[list[Ballot], dict[str, float], list[float]]:
-        """The ballots, the terms' sums, and the numbers after them."""
+    def _read(self, numbers: list[float], names: list[str], reduced_norm: float) -> Vote:
+        """`numbers` is the table, summed over the ranks."""
         terms_at = self.ranks.size * WIDTH
-        ballots = [Ballot(*numbers[start : start + WIDTH]) for start in range(0, terms_at, WIDTH)]
+        vote = self._count(numbers[:terms_at], reduced_norm, dict(zip(names, numbers[terms_at:])))
         self._lockstep.end()
-        heard = max(ballot.collectives for ballot in ballots)
-        if heard or (self._coupling is None and any(ballot.share and not ballot.raised for ballot in ballots)):
-            self._couplings[self._state.objective] = Coupling(max(int(heard), self._coupling or 0))
-        return ballots, dict(zip(names, numbers[terms_at:])), numbers[terms_at + MAX_TERMS :]
+        heard, known = max(vote.column("collectives")), self._coupling
+        if heard or (known is None and any(ballot.share and not ballot.raised for ballot in vote.ballots)):
+            self._couplings[self._state.objective] = Coupling(max(int(heard), known or 0))
+        return vote
 
     def own_outcome(self, vote: Vote) -> Outcome:
         spreads = self.coupled or self._weights.sharded

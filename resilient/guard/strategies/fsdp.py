@@ -66,13 +66,14 @@ class FullyShardedDataParallel(Distributed):
         counted = shards + [p.grad for p in whole if p.grad is not None and self.ranks.first]
         share = passes.scalar(_square(counted)) if counted else passes.zero
         own = torch.stack([passes.scalar(square) for square in squares]).sum() if squares else passes.zero
-        table, names = self._table(own if self.ranks.size > 1 else share, flags, more=1)
+        table, names = self._table(own if self.ranks.size > 1 else share, flags, more=[0.0])
         table[-1] = share
         self.ranks.call(dist.all_reduce, table, group=self.ranks.group)
-        ballots, terms, (square,) = self._read(table.tolist(), names)
-        if any(ballot.raised for ballot in ballots):
+        numbers = table.tolist()
+        vote = self._read(numbers, names, math.sqrt(numbers[-1]))
+        if vote.total.raised:
             self._units.reset()
-        return self._count(ballots, math.sqrt(square), terms)
+        return vote
 
     def _average(self, parameters: list[nn.Parameter]) -> None:
         """The gradients that FSDP leaves alone, such as a learned temperature's."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-
 from resilient.guard.batches import MicroBatch
 from resilient.guard.strategies.base import BaseStrategy
-from resilient.guard.vote import ON_DEVICE, Ballot, Flags, Vote
+from resilient.guard.vote import COLUMNS, ON_DEVICE, Flags, Vote
 
 
 class Single(BaseStrategy):
@@ -19,10 +17,11 @@ class Single(BaseStrategy):
         self.ranks.heartbeats += 1
         self._local.run(micro_batch)
 
-    @torch.no_grad()
     def vote(self, flags: Flags) -> Vote:
-        on_device, on_host, names = self._local.measurements(self._local.grad_norm(self._local.loss_scale))
+        local = self._local
+        on_device, on_host, names = local.measurements(local.grad_norm(local.loss_scale))
         self.ranks.collectives_entered += 1
         numbers = on_device.tolist()  # the one read from the device in a healthy step
-        ballot = Ballot(*[*numbers[:ON_DEVICE], *on_host, *flags])
-        return self._count([ballot], ballot.own_gradient, dict(zip(names, numbers[ON_DEVICE:])))
+        row = [*numbers[:ON_DEVICE], *on_host, *flags, 0.0, 0.0]  # one process has no collectives to keep in step
+        terms = dict(zip(names, numbers[ON_DEVICE:])) if names else {}
+        return self._count(row, row[COLUMNS["own_gradient"]], terms)
