@@ -75,7 +75,7 @@ def measure(name: str, rounds: int, sharded: bool = False) -> list[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*workloads.SHIPPED, "transformer"])
+    parser.add_argument("models", nargs="*", default=[*workloads.SHIPPED, "transformer", "mlp"])
     parser.add_argument(
         "--ranks", type=int, nargs="+", default=[1] if CUDA and torch.cuda.device_count() < 2 else [1, 2]
     )

@@ -254,3 +254,32 @@ def test_every_kind_of_batch_can_be_taken_apart(kind):
 def test_importing_the_guard_loads_neither_hydra_nor_wandb():
     code = "import sys; from resilient import Guard; print({'hydra', 'wandb', 'omegaconf'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "set()"
+
+
+class Counting(nn.Linear):
+    """Its buffers are of three types. One is replaced in each forward, and is transposed on the second rank."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.register_buffer("seen", torch.tensor(2**40))
+        self.register_buffer("signs", torch.zeros(3, dtype=torch.bool))
+        self.register_buffer("last", torch.zeros(2, 3, dtype=torch.float64))
+
+    def forward(self, x):
+        self.seen += 1 + dist.get_rank()
+        self.signs.copy_(x[0, :3] > 0)
+        self.last = x[:3, :2].double().T if dist.get_rank() else x[:2, :3].double()
+        return super().forward(x)
+
+
+def buffers_after_each_step():
+    rig, found = Rig(Counting), []
+    for _ in range(6):
+        rig.step()
+        found.append([buffer.tolist() for buffer in rig.net.buffers()])
+    return found
+
+
+def test_buffers_of_any_type_and_layout_are_the_first_ranks_after_each_step():
+    first, second = on_ranks(2, buffers_after_each_step)
+    assert first == second and first[-1][0] == 2**40 + 6 and first[-1][2] != first[-2][2]

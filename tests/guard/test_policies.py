@@ -1,6 +1,7 @@
 """The policies, against formulas worked independently and under random sequences."""
 
 import math
+import random
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from resilient.guard.options import RecoveryOptions
 from resilient.guard.precision import LossScale, resolve
 from resilient.guard.recovery import policy
 from resilient.guard.recovery.bisection import bisect
-from resilient.guard.spikes import SpikeDetector
+from resilient.guard.spikes import Limits, SpikeDetector
 from resilient.guard.state.counters import Counters
+from resilient.guard.vote import WIDTH, Ballot, Vote
 
 norms = st.lists(st.just(0.0) | st.floats(1e-12, 1e12), min_size=1, max_size=120)
 
@@ -207,18 +209,46 @@ def test_a_hard_sample_is_not_absurd_to_a_converged_model():
     assert not spikes.limits().exceeded(1e4, 1, 0) and spikes.limits().exceeded(1e7, 1, 0)
 
 
-@given(st.lists(st.sampled_from(["nothing", "normal", "uniform", "seed", "go back"]), max_size=12))
-@example(["normal", "normal", "go back"])
-def test_a_captured_random_state_is_numpys_own_after_any_draws(actions):
+DRAWS = {
+    "nothing": lambda: None,
+    "numpy normal": np.random.normal,
+    "numpy uniform": np.random.uniform,
+    "python normal": lambda: random.gauss(0, 1),
+    "python uniform": random.random,
+    "seed": lambda: rng.seed(0),
+}
+
+
+@given(st.lists(st.sampled_from([*DRAWS, "go back"]), max_size=12))
+@example(["numpy normal", "numpy normal", "go back"])
+@example(["python normal", "python normal", "go back"])
+def test_a_captured_random_state_is_the_generators_own_after_any_draws(actions):
     cpu = torch.device("cpu")
-    np.random.seed(0)
+    rng.seed(0)
     states = [rng.capture(cpu)]
     for action in actions:
         if action == "go back":
             rng.restore(states[len(states) // 2], cpu)
-        elif action == "seed":
-            np.random.seed(0)
-        elif action != "nothing":
-            getattr(np.random, action)()
+        else:
+            DRAWS[action]()
         states.append(rng.capture(cpu))
         np.testing.assert_equal(states[-1]["numpy"], np.random.get_state())
+        assert states[-1]["python"] == random.getstate()
+
+
+@st.composite
+def ballots(draw):
+    loss = draw(st.sampled_from([1.0, -1e12, 1e5, 1e9, math.nan, math.inf, -math.inf]) | st.just(1.0))
+    rare = st.sampled_from([0.0] * 9 + [1.0])
+    return Ballot._make([0.0] * WIDTH)._replace(
+        loss=loss, worst_loss=loss, share=1 - draw(rare), samples=draw(st.sampled_from([1, 64, 10**4])),
+        peak=draw(st.sampled_from([1.0, 1.0, 6e6, 2e7, math.nan])), raised=draw(rare), failed_update=draw(rare),
+    )  # fmt: skip
+
+
+@given(st.lists(ballots(), min_size=1, max_size=4))
+def test_a_vote_passes_when_every_ballot_does(cast):
+    limits = Limits(center=1.0, scale=1.0, peak=1e7)
+    vote = Vote([field for ballot in cast for field in ballot], 1, "fp32", 1.0, 1.0, 1.0)
+    expected = any(ballot.share for ballot in cast) and not any(ballot.fails(limits) for ballot in cast)
+    assert vote.passes(limits) == expected

@@ -59,7 +59,9 @@ class Saved:
     def __init__(self, tensors: dict[str, torch.Tensor], earlier: Saved | None = None) -> None:
         old = earlier.copies if earlier else {}
         self.tensors = tensors
-        self.copies: dict[str, torch.Tensor] = {name: old[name] if name in old else torch.empty_like(t) for name, t in tensors.items()}
+        self.copies: dict[str, torch.Tensor] = {
+            name: old[name] if name in old else torch.empty_like(t) for name, t in tensors.items()
+        }
         self._sources, self._targets = list(tensors.values()), list(self.copies.values())
 
     def renew(self) -> None:
