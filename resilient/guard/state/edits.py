@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
 
 import torch
 
 from resilient.guard.state.weights import Weights
 
-RUNS, RUN_LENGTH = 4, 32  # of each tensor. Neighbouring entries are copied ten times as quickly as scattered ones.
-GOLDEN = 0.618034
+ENTRIES = 127  # of each tensor; a prime, so that the stride seldom keeps to one column
 STEPS = 64
 GROWTH, LEAP = 5, 20  # in one step: of a weight, and of its move against the usual one
 USUAL_MOVES = 24  # steps
@@ -26,8 +24,7 @@ class Edits:
         self._weights = weights
         self._addresses: list[int] = []
         self._names: list[str] = []
-        self._counts: list[int] = []  # of entries, for each name
-        self._views: list[list[torch.Tensor]] = []  # by type, since a mixture is slow to join
+        self._views: list[torch.Tensor] = []
         self._unexamined = 0  # steps since `jumped` was last asked
         self._steps: deque[list[torch.Tensor]] = deque(maxlen=STEPS)  # [before, after]
 
@@ -36,29 +33,17 @@ class Edits:
 
     def before_step(self) -> None:
         changing = self._weights.changing_parameters()
-        if (addresses := list(map(torch.Tensor.data_ptr, changing.values()))) != self._addresses:  # `p.data = ...`
-            self._addresses = addresses
-            self._choose_entries(changing)
+        addresses = list(map(torch.Tensor.data_ptr, changing.values()))
+        if addresses != self._addresses:  # as after `p.data = ...`
+            self._addresses, self._names = addresses, [name for name, p in changing.items() if p.element_size() > 1]
+            self._views = [some_entries(changing[name]) for name in self._names]
         if self._views:
-            self._steps.append([self._copy()] * 2)
+            self._steps.append([torch.cat(self._views)] * 2)
             self._unexamined += 1
 
     def after_update(self) -> None:
-        if self._steps and self._views:
-            self._steps[-1][1] = self._copy()
-
-    def _choose_entries(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        by_type: dict[torch.dtype, dict[str, list[torch.Tensor]]] = {}
-        for name, tensor in tensors.items():
-            if tensor.element_size() > 1:
-                by_type.setdefault(tensor.dtype, {})[name] = some_runs(tensor)
-        self._names = [name for group in by_type.values() for name in group]
-        self._counts = [sum(map(len, runs)) for group in by_type.values() for runs in group.values()]
-        self._views = [[run for runs in group.values() for run in runs] for group in by_type.values()]
-
-    def _copy(self) -> torch.Tensor:
-        views = self._views
-        return torch.cat(views[0] if len(views) == 1 else [torch.cat(group) for group in views])
+        if self._steps:
+            self._steps[-1][1] = torch.cat(self._views)
 
     def recent(self) -> bool:
         """Whether an edit stands out from the optimizer's moves and from the routine ones, such as a clamp.
@@ -93,7 +78,7 @@ class Edits:
         if not new or (samples := self._samples(max(new // 2 + 1, USUAL_MOVES))) is None:
             return None
         values = torch.stack(samples, 1).flatten(0, 1)[1:]  # in the order of time; a first forward may initialise some
-        counts = torch.tensor(self._counts)
+        counts = torch.tensor([len(view) for view in self._views])
         owners = torch.arange(len(counts)).repeat_interleave(counts)
 
         def sizes(entries: torch.Tensor) -> torch.Tensor:
@@ -122,16 +107,8 @@ class Edits:
         return (before.abs(), after.abs()) if before.is_complex() else (before.double(), after.double())
 
 
-def some_runs(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Views of a few stretches of its memory. They are unevenly spaced, so that they fall on different columns."""
-    span, start = span_of(tensor), int(tensor.storage_offset())
-    if span <= RUNS * RUN_LENGTH:
-        return [tensor.detach().as_strided((span,), (1,), start)]
-    part = span // RUNS
-    starts = [start + run * part + int((run + 1) * GOLDEN % 1 * (part - RUN_LENGTH)) for run in range(RUNS)]
-    return [tensor.detach().as_strided((RUN_LENGTH,), (1,), first) for first in starts]
-
-
-def span_of(tensor: torch.Tensor) -> int:
-    """The entries from its first to its last, in memory."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+def some_entries(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of entries from all over its memory. Neighbours are quicker to copy, but would miss a few pruned rows."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    count = min(span, ENTRIES)
+    return tensor.detach().as_strided((count,), (max(1, span // ENTRIES),), tensor.storage_offset())

@@ -6,10 +6,8 @@ import torch
 
 from resilient.guard.shards import local
 from resilient.guard.state.checksums import read_scalars
-from resilient.guard.state.edits import span_of
+from resilient.guard.state.edits import some_entries
 from resilient.guard.state.weights import Weights
-
-ENTRIES = 127  # of each tensor; a prime, so that the stride seldom keeps to one column
 
 
 class FrozenWatch:
@@ -50,9 +48,3 @@ class FrozenWatch:
         if not 0 < size <= 1.5 * self._sizes[name]:
             return True
         return bool(now.any()) and float(torch.cosine_similarity(now, then * (now != 0), dim=0)) < 0.8
-
-
-def some_entries(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of entries from all over its memory."""
-    span = span_of(tensor)
-    return tensor.detach().as_strided((min(span, ENTRIES),), (max(1, span // ENTRIES),), tensor.storage_offset())
