@@ -128,10 +128,11 @@ def guess_size(batch: Any) -> int:
 
 
 def _shared_length(members: Iterable[Any]) -> int | None:
-    """Of axis 0, if all are tensors and agree on it."""
+    """Of axis 0, if all have one and agree on it."""
     length = None
     for member in members:
-        if not (isinstance(member, torch.Tensor) and (shape := member.shape)) or length not in (None, shape[0]):
+        shape = member.shape if isinstance(member, torch.Tensor) else (len(member),) if _is_ragged(member) else ()
+        if not shape or length not in (None, shape[0]):
             return None
         length = shape[0]
     return length

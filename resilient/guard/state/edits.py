@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 
 import torch
 
@@ -24,7 +25,8 @@ class Edits:
         self._weights = weights
         self._addresses: list[int] = []
         self._names: list[str] = []
-        self._views: list[torch.Tensor] = []
+        self._contiguous: list[torch.Tensor] = []  # views, in the order of the names
+        self._strided: list[torch.Tensor] = []  # those of the remaining names
         self._unexamined = 0  # steps since `jumped` was last asked
         self._steps: deque[list[torch.Tensor]] = deque(maxlen=STEPS)  # [before, after]
 
@@ -35,15 +37,25 @@ class Edits:
         changing = self._weights.changing_parameters()
         addresses = list(map(torch.Tensor.data_ptr, changing.values()))
         if addresses != self._addresses:  # as after `p.data = ...`
-            self._addresses, self._names = addresses, [name for name, p in changing.items() if p.element_size() > 1]
-            self._views = [some_entries(changing[name]) for name in self._names]
-        if self._views:
-            self._steps.append([torch.cat(self._views)] * 2)
+            self._addresses = addresses
+            self._choose_entries(changing)
+        if self._names:
+            self._steps.append([self._copy()] * 2)
             self._unexamined += 1
 
     def after_update(self) -> None:
         if self._steps:
-            self._steps[-1][1] = torch.cat(self._views)
+            self._steps[-1][1] = self._copy()
+
+    def _choose_entries(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        views = {name: some_entries(tensor) for name, tensor in tensors.items() if tensor.element_size() > 1}
+        self._names = sorted(views, key=lambda name: not views[name].is_contiguous())
+        self._contiguous = [view for view in views.values() if view.is_contiguous()]
+        self._strided = [view for view in views.values() if not view.is_contiguous()]
+
+    def _copy(self) -> torch.Tensor:
+        """`cat` is several times as slow for all its inputs if one of them is strided."""
+        return torch.cat([*self._contiguous, torch.cat(self._strided)] if self._strided else self._contiguous)
 
     def recent(self) -> bool:
         """Whether an edit stands out from the optimizer's moves and from the routine ones, such as a clamp.
@@ -78,7 +90,7 @@ class Edits:
         if not new or (samples := self._samples(max(new // 2 + 1, USUAL_MOVES))) is None:
             return None
         values = torch.stack(samples, 1).flatten(0, 1)[1:]  # in the order of time; a first forward may initialise some
-        counts = torch.tensor([len(view) for view in self._views])
+        counts = torch.tensor([len(view) for view in self._contiguous + self._strided])
         owners = torch.arange(len(counts)).repeat_interleave(counts)
 
         def sizes(entries: torch.Tensor) -> torch.Tensor:

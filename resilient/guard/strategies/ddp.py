@@ -13,7 +13,7 @@ from resilient.guard.clipping import NormClip
 from resilient.guard.collectives.lockstep import Coupling, Lockstep
 from resilient.guard.ranks import Ranks
 from resilient.guard.state.registry import TrainState
-from resilient.guard.state.weights import total_norm
+from resilient.guard.state.weights import squared_norm
 from resilient.guard.strategies.buffer_sync import BufferSync
 from resilient.guard.strategies.distributed import Distributed
 from resilient.guard.strategies.reducer import Reducer
@@ -90,8 +90,7 @@ class DataParallel(Distributed):
     def _exchange(self, flags: Flags) -> tuple[list[float], list[str], bool]:
         """The summed table followed by the gradient's norm, the terms' names, and whether that is the buckets' norm."""
         ranks, reducer = self.ranks, self.reducer
-        squares = reducer.traffic.squares or [self._local.zero]
-        own_gradient = squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+        own_gradient = _sum(reducer.traffic.squares or [self._local.zero])
         unused = [0.0] * len(reducer.parameters)
         for position in reducer.unused:
             unused[position] = 1.0
@@ -115,7 +114,7 @@ class DataParallel(Distributed):
             return self._local.grad_norm(scale, self._absent)
         if scale != 1:
             torch._foreach_mul_(buckets, 1 / scale)
-        return total_norm(buckets)
+        return _sum([squared_norm(flat) for flat in buckets]).sqrt()
 
     def commit(self, vote: Vote) -> None:
         super().commit(vote)
@@ -133,3 +132,7 @@ class DataParallel(Distributed):
             return super()._run_trial(trial)
         finally:
             buckets.stop_collecting()
+
+
+def _sum(scalars: list[torch.Tensor]) -> torch.Tensor:
+    return scalars[0] if len(scalars) == 1 else torch.stack(scalars).sum()
