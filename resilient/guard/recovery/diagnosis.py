@@ -224,7 +224,10 @@ class _Questions:
                 self._calibrate(batch, precision)
             if not batch.can_be_cut or self._passes(self._try(batch, precision=precision)):
                 return replace(finding, kind="ordinary")
-        healthy_fails = self.healthy is not None and not self._healthy_passes(batch, self.healthy, precision)
+        healthy = self.healthy
+        healthy_fails = healthy is not None and not any(
+            self._healthy_passes(batch, healthy, precision) for _ in range(2)
+        )
         if healthy_fails and not self._may_strike_any_batch(batch, finding):
             return finding
         can_be_cut, kept = self._find_layout(batch), batch.kept
@@ -261,20 +264,28 @@ class _Questions:
             self.limits = self.limits.around(loss, peak)
 
     def _confirmed(self, batch: MicroBatch, guilty: list[int], precision: str, symptom: Symptom) -> list[int]:
-        """Those that also spoil sound company. A row of padding fails alone, and harms no batch."""
+        """Those that also spoil sound company. A row of padding fails alone, and harms no batch.
+
+        Another fault may strike a trial. So each must fail in the same way before and after the company has passed.
+        """
         others = [position for position in batch.kept if position not in guilty]
         limits = self.limits
-        if symptom == "memory":
-            return guilty
         if not others:  # a lone sample that passes when it is there twice has failed for being alone
-            alone = len(guilty) == 1 and self._passes(self._try(batch, 2 * guilty, precision))
+            alone = symptom != "memory" and len(guilty) == 1 and self._passes(self._try(batch, 2 * guilty, precision))
             return [] if alone else guilty
         if symptom == "absurd":  # and that stand out from their own batch, not just from earlier ones
             rest = self._try(batch, others, precision)
             if rest.symptom(Limits()) is None:
                 limits = limits.around(rest.loss, rest.peak)
-        company = others[:COMPANIONS]
-        return [position for position in guilty if self._try(batch, [position, *company], precision).symptom(limits)]
+        company = [] if symptom == "memory" else others[:COMPANIONS]
+
+        def symptom_of(positions: list[int]) -> Symptom | None:
+            return self._try(batch, positions, precision).symptom(limits)
+
+        before = {position: found for position in guilty if (found := symptom_of([position, *company]))}
+        if before and all(map(symptom_of, (company or others[:1], others))):
+            return []
+        return [position for position, found in before.items() if symptom_of([position, *company]) == found]
 
     def _locate(self, finding: Finding, batch: MicroBatch) -> None:
         """Fill in the origin, from a traced trial unless the same failure has been traced before."""

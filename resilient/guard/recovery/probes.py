@@ -130,9 +130,9 @@ class Probes:
         return sum(losses) / len(losses) if losses else None
 
     def _loss(self, batch: MicroBatch, run: RunTrial) -> float:
-        """Infinite when the pass fails, in the widest precision too."""
+        """Infinite when the pass fails twice, the second time in the widest precision."""
         precision = self._state.precision
-        for name in [precision.name, *precision.wider()[-1:]]:
+        for name in (precision.name, [precision.name, *precision.wider()][-1]):
             outcome = run(Trial(batch, name))
             if outcome.error is None and math.isfinite(outcome.loss):
                 return outcome.loss

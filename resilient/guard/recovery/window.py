@@ -62,6 +62,7 @@ class WindowRecovery:
         meaningless = any(ballot.out_of_step == SENT_ZEROS for ballot in vote.ballots)
         if meaningless or (unsettled and not vote.suspects(self._limits)):
             vote = self._redo()
+        asks_again = False
         while suspects := vote.suspects(self._limits):
             buffers.put_back()
             findings: list[Finding] = []
@@ -69,6 +70,9 @@ class WindowRecovery:
                 resolution.failure = self._repair(damage, (damage.ranks or suspects)[0])
             else:
                 findings = self._examine(vote, suspects)
+                asks_again = not asks_again and any(map(_is_grave, findings))
+                if asks_again:  # since a second fault during the trials looks the same
+                    continue
                 findings, resolution.failure = self._judge(findings)
             if not findings or any(finding.kind != "scale" for finding in findings):
                 rounds += 1  # the scale may need many halvings, and its floor bounds them
@@ -310,6 +314,11 @@ class WindowRecovery:
             resolution.overflow = replace(
                 failure, text=text, origin=failure.origin and replace(failure.origin, detail="")
             )
+
+
+def _is_grave(finding: Finding) -> bool:
+    """Whether it costs the update, or even the run."""
+    return finding.kind in ("model", "too large") or (finding.most_fail and finding.symptom == "error")
 
 
 def _why_whole(finding: Finding) -> str:

@@ -1,0 +1,57 @@
+"""A second fault strikes one of the experiments that follow the first. Each of them is struck in turn."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from rig import Rig, mse, spoilt
+
+
+def out_of_memory(model, loss):
+    raise torch.OutOfMemoryError("out of memory")
+
+
+def nan_weight(model, loss):
+    model.head.weight.data[0, 0] = math.nan
+    return loss * math.nan
+
+
+SECOND = {"NaN": lambda model, loss: loss * math.nan, "memory": out_of_memory, "NaN weight": nan_weight}
+
+
+def struck(fault, calls, raises):
+    """The loss of one step, whose `calls` meet `fault`. With `raises`, it refuses a sample that holds NaN."""
+    counter = itertools.count()
+
+    def loss(model, batch):
+        number = next(counter)
+        if raises and batch["x"].isnan().any():
+            raise ValueError("a label is out of range")
+        return fault(model, mse(model, batch)) if number in calls else mse(model, batch)
+
+    return loss
+
+
+@pytest.mark.parametrize("second", SECOND)
+@pytest.mark.parametrize("raises", [False, True], ids=["NaN sample", "raising sample"])
+def test_no_sound_sample_is_blamed_and_the_run_goes_on(second, raises):
+    rig = Rig(recovery={"max_bad_share": 1, "max_rollbacks": 1000, "lr_cut": 1, "snapshot_steps": 1, "trust_steps": 1})
+    for first, gap in itertools.product(range(1, 12), (0, 1, 3, 4)):
+        rig.step(loss=struck(None, (), raises))
+        report = rig.step(spoilt(rig.batch(), [2]), struck(SECOND[second], (first, first + gap), raises))
+        assert {sample for event in report.events for sample in event.samples} <= {2}, (first, gap)
+        rig.guard.verify()
+
+
+def test_one_fault_in_a_check_of_the_weights_hides_no_wrecked_update():
+    for call in range(3):
+        rig, counter = Rig(recovery={"snapshot_steps": 5, "trust_steps": 2}), itertools.count(-18)
+
+        def loss(model, batch, counter=counter, call=call):
+            return out_of_memory(model, None) if next(counter) == call else mse(model, batch)
+
+        rig.train(18, loss)
+        for parameter in rig.net.parameters():
+            parameter.data.mul_(100)
+        assert not rig.guard.verify(), call
