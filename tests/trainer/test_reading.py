@@ -101,7 +101,23 @@ def test_a_read_that_passes_at_the_second_try_gets_the_same_random_numbers():
 def test_bad_files_cost_no_wait_and_few_reads():
     source = patient(share := Share(20000, corrupt=range(0, 20000, 20)))
     failed = [index for loaded in source.batches(requests(20000)) for index, _ in loaded.failures]
-    assert sorted(failed) == list(share.corrupt) and share.pauses == 0 and share.reads < 1.15 * 20000
+    assert sorted(failed) == list(share.corrupt) and share.pauses == 0 and share.reads < 1.25 * 20000
+
+
+@pytest.mark.parametrize("failing_reads", [5, 9, 500])
+def test_an_outage_that_begins_in_mid_batch_among_bad_files_costs_no_sound_sample(failing_reads):
+    class Brief(Share):
+        start = float("inf")
+
+        def __getitem__(self, index):
+            self.gone = [index] * (0 <= self.reads - self.start < failing_reads)
+            return super().__getitem__(index)
+
+    source = patient(share := Brief(corrupt=range(0, 2000, 20)))
+    for number, request in enumerate(requests(2000)):
+        if number % 25 == 24:  # by now, the bad files have used up the reads that tests may spend
+            share.start = share.reads + 13
+        assert {index for index, _ in source.read(request).failures} <= set(share.corrupt)
 
 
 def test_data_that_the_run_can_do_without_is_left_out_after_the_wait_and_other_data_stops_it():

@@ -99,9 +99,7 @@ class PatientLoader:
                 continue
             reason = dict(loaded.failures)[failed[0]]
             self._excess += len(failed) * (1 - self._usual)
-            if not waiting and not self._test_is_due(loaded):
-                break
-            if (needed := self._is_outage(failed)) is not None:
+            if (waiting or self._test_is_due(loaded)) and (needed := self._is_outage(failed)) is not None:
                 if not (waiting := self.waiter.pause(f"the data could not be read ({reason})", needed)):
                     self._usual = self._bearable  # this is how the data is now
                     self._witnesses.clear()
@@ -132,7 +130,7 @@ class PatientLoader:
         """Where bad files are common, a test of each would cost more than the training's own reads."""
         if self._credit > 0 or self._excess - self._usual * len(loaded.indices) >= SURPRISE:
             return True
-        return not loaded.indices and all(self._unread(self._controls()[:2], any_error=True))
+        return all(self._unread(list(loaded.indices[:1]) or self._controls()[:2], any_error=True))
 
     def _is_outage(self, failed: list[int]) -> bool | None:
         """None if there is none; else whether the run needs what is gone."""
