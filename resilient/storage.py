@@ -114,11 +114,12 @@ def replace_text(path: Path, text: str) -> None:
 def publish(partial: Path, folder: Path) -> None:
     """Give a fully written folder its real name, durably."""
     partial.rename(folder)
-    descriptor = os.open(folder.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with optional_write(f"the name of {folder} through to the disk"):  # it is there, so writing it again would fail
+        descriptor = os.open(folder.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager

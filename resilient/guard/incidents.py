@@ -46,7 +46,7 @@ class Incidents:
                 "samples": None if indices is None else [int(index) for index in indices],
                 "loss": self.state.objective.name,
             }  # fmt: skip
-            with self.ranks.patiently():
+            with self.ranks.patiently(), optional_write(self.root):
                 name = self._write(self.state.counters.attempt, micro_batch, facts)
         return self.ranks.share(name, rank)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -131,7 +132,7 @@ class SnapshotStore:
             for snapshot in [s for s in self._retired if not s.lent]:
                 self._retired.remove(snapshot)
                 if snapshot.file:
-                    snapshot.file.unlink(missing_ok=True)
+                    _remove(snapshot.file)
                 else:
                     spare = {**spare, **snapshot.state.tensors}
             older = sorted([s for s in self.held if s.trusted][:-1], key=lambda s: s is self._best)
@@ -145,13 +146,13 @@ class SnapshotStore:
                 self._do_without_disk(live.nbytes)
             return None
         file = self.folder / f"{step}.safetensors"
-        file.unlink(missing_ok=True)  # an abandoned one of this name may still be mapped
         self._retired = [snapshot for snapshot in self._retired if snapshot.file != file]
         with optional_write(file):
+            file.unlink(missing_ok=True)  # an abandoned one of this name may still be mapped
             self.folder.mkdir(parents=True, exist_ok=True)
             write_tensors(file, live.tensors, durable=False)
             return Snapshot(step, Packed(live.skeleton, load_file(file)), probation, file=file)
-        file.unlink(missing_ok=True)
+        _remove(file)
         return None
 
     def _do_without_disk(self, needed: int) -> None:
@@ -197,3 +198,8 @@ class SnapshotStore:
 
     def rewind(self, step: int) -> None:
         self.keep_only({held for held in self.steps if held <= step})
+
+
+def _remove(file: Path) -> None:
+    with suppress(OSError):  # the folder may be away
+        file.unlink()

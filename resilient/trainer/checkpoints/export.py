@@ -27,6 +27,7 @@ def write_final(
 ) -> None:
     """Under a hidden name until it is whole. Raises OSError."""
     partial = run / ".final.partial"
+    shutil.rmtree(partial, ignore_errors=True)  # of a try that an outage cut short
     try:
         partial.mkdir()
         try:

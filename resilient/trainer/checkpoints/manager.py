@@ -25,6 +25,7 @@ from resilient.trainer.checkpoints.store import CheckpointStore
 from resilient.trainer.checkpoints.writers import Writers
 from resilient.trainer.data.quarantine import read_entries
 from resilient.trainer.data.stream import Stream
+from resilient.trainer.folder_outages import Patience
 from resilient.trainer.settings import Job
 from resilient.trainer.stopping import Stopping
 
@@ -44,7 +45,9 @@ class CheckpointManager:
         self._model, self._stopping, self._selection = recipe.model, stopping, stopping.selection
         trust = engine.history.snapshots.trust
         self.is_writer = engine.strategy.keeps_snapshots  # the first rank, or under FSDP every rank
-        self._writers = Writers(self.ranks, runner.shard_size) if engine.state.weights.sharded else Writers()
+        patience = Patience(job.folder, job.settings.recovery.outage_timeout_s, signalled)
+        sharded = engine.state.weights.sharded
+        self._writers = Writers(self.ranks, runner.shard_size, patience) if sharded else Writers(patience=patience)
         self.store = CheckpointStore(job.folder, runner.keep_checkpoints, trust, self._selection.sign, self._writers)
         asked = job.settings.resume_from_checkpoint
         self._origin = None if asked in (None, "latest") else Origin(str(asked))
@@ -208,7 +211,8 @@ class CheckpointManager:
         if reason := self._retry("final/", last if self.ranks.first else None, write):
             self._stop(f"final/ could not be written ({reason})")
         if self.ranks.first:
-            elsewhere.bring_back(self.folder)
+            with suppress(OSError):
+                elsewhere.bring_back(self.folder)
 
     def _ensure_written(self, checkpoint: Checkpoint | None) -> str | None:
         return self._retry(f"checkpoint-{self.engine.state.step}", checkpoint, self.store.ensure_written)
@@ -241,7 +245,7 @@ class CheckpointManager:
         self.disk_full, remedy = True, None
         if self.ranks.first:
             release_room(self.folder)
-            steps = files.steps_in(self.folder)
+            steps = self.store.steps()
             if self.store.unlinked:
                 remedy = f"Make room, and go on with resume_from_checkpoint={self.store.unlinked}"
             else:

@@ -63,6 +63,14 @@ class CheckpointStore:
             if not files.is_trusted(files.folder_of(self.run, step)):
                 self._on_probation[step] = self.trust.probation()
 
+    def steps(self, trusted: bool = False) -> list[int]:
+        """Of the checkpoints on disk, newest first. It waits for a run folder that is away. Not collective."""
+        return self.writers.patiently(
+            lambda: [
+                s for s in files.steps_in(self.run) if not trusted or files.is_trusted(files.folder_of(self.run, s))
+            ]
+        )
+
     def set_aside(self, step: int, word: str) -> None:
         """Out of the run's history, but not deleted."""
         if self.writers.first:
@@ -97,15 +105,14 @@ class CheckpointStore:
 
     def trusted_before(self, step: int) -> Checkpoint | None:
         self.wait()
-        steps = [s for s in files.steps_in(self.run) if s < step and files.is_trusted(files.folder_of(self.run, s))]
-        return self.newest(steps)
+        return self.newest([earlier for earlier in self.steps(trusted=True) if earlier < step])
 
     def beats_all(self, score: float) -> bool:
         return all(self._sign * score < self._sign * other for other in self._scores.values())
 
     def best(self) -> Checkpoint | None:
         self.wait()
-        on_disk = set(files.steps_in(self.run))
+        on_disk = set(self.steps())
         return self.newest(
             sorted(on_disk & self._scores.keys(), key=lambda step: (self._sign * self._scores[step], -step))
         )
@@ -184,6 +191,7 @@ class CheckpointStore:
         scores = {step: self._sign * score for step, score in self._scores.items()}
         write_follows = self._waiting is not None  # another rank's frozen file may then be there before its manifest
 
+        @optional_write(f"which checkpoints in {self.run} are trusted")
         def mark_and_prune() -> None:
             for folder in [files.folder_of(self.run, step) for step in steps]:
                 if folder.exists():
@@ -213,11 +221,11 @@ class CheckpointStore:
         if self._waiting and self._waiting.checkpoint.step > step:
             self._withdraw()
         self.wait()
-        for later in sorted({*files.steps_in(self.run), *self._scores, *self._on_probation}, reverse=True):
+        for later in sorted({*self.steps(), *self._scores, *self._on_probation}, reverse=True):
             if later <= step:
                 break
             if self.writers.first:
-                self._abandon(later)
+                self.writers.patiently(partial(self._abandon, later))
             self._forget(later)
 
     def _abandon(self, step: int) -> None:

@@ -16,6 +16,7 @@ from resilient.errors import InputError
 from resilient.guard.ranks import Ranks
 from resilient.trainer.checkpoints import files
 from resilient.trainer.checkpoints.files import Checkpoint, WrittenShard
+from resilient.trainer.folder_outages import Patience
 
 T = TypeVar("T")
 POLL_S = 0.02
@@ -29,7 +30,10 @@ class Writers:
     run beside training.
     """
 
-    def __init__(self, ranks: Ranks | None = None, shard_size: int | None = None) -> None:
+    def __init__(
+        self, ranks: Ranks | None = None, shard_size: int | None = None, patience: Patience | None = None
+    ) -> None:
+        self.patiently = patience or Patience(Path())
         self._ranks = ranks = ranks or Ranks(torch.device("cpu"), alone=True)
         self.first, self._shards = ranks.first, shard_size or ranks.size
         self._key, self._writes = ranks.unique_key(), 0
@@ -63,7 +67,8 @@ class Writers:
 
     def read(self, folder: Path, other_run: Path | None = None) -> Checkpoint:
         """Each rank verifies some of the files."""
-        return self._on_each(partial(files.read, folder, other_run, slice(self._ranks.rank, None, self._ranks.size)))
+        read = partial(files.read, folder, other_run, slice(self._ranks.rank, None, self._ranks.size))
+        return self._on_each(partial(self.patiently, read))
 
     def writing(self, checkpoint: Checkpoint, folder: Path) -> Callable[[], None]:
         """This rank's part of the work, for any thread. On the first rank it raises the OSError of any."""

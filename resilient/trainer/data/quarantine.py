@@ -101,8 +101,8 @@ class Quarantine:
     def _rewrite(self) -> None:
         entries = self.entries.values()
         self.any_fatal = any(entry.kind == "fatal" for entry in entries)
-        if self.path and (entries or self.path.exists()):
-            with optional_write(self.path):
+        with optional_write(self.path):
+            if self.path and (entries or self.path.exists()):
                 partial = self.path.with_suffix(".partial")
                 partial.write_text(as_tsv([COLUMNS, *map(Entry.cells, entries)]), "utf-8", "replace")
                 partial.replace(self.path)

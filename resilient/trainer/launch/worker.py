@@ -28,6 +28,7 @@ from resilient.reporting.page import write_report
 from resilient.storage import RowLog, optional_write, replace_text
 from resilient.trainer.checkpoints import files
 from resilient.trainer.exit_notes import ExitNotes
+from resilient.trainer.folder_outages import Patience
 from resilient.trainer.launch.rendezvous import Launcher, Rendezvous, agent_memory
 from resilient.trainer.launch.restarts import RestartBudget
 from resilient.trainer.loop import Trainer
@@ -203,7 +204,9 @@ class Worker:
         if self.trainer:
             self.trainer.close()
         if ranks.first:
-            self._conclude(status, reason, TRACKER_HURRY_S * 2 if status == "interrupted" else TRACKER_WAIT_S)
+            wait_s = TRACKER_HURRY_S * 2 if status == "interrupted" else TRACKER_WAIT_S
+            patiently = Patience(self.job.folder, self.options.outage_timeout_s, lambda: bool(self.watchdog.signal))
+            patiently(lambda: self._conclude(status, reason, wait_s))
             self.watchdog.note("ended", code=code)
         with suppress(PeerLost):
             ranks.gather(None)

@@ -1,0 +1,56 @@
+"""The run folder goes away for a while. tests/test_soak.py has that in a whole run."""
+
+import errno
+from pathlib import Path
+
+import pytest
+from rig import Rig, spoilt
+
+from resilient.guard.state.trust import Trust
+from resilient.trainer import folder_outages
+from resilient.trainer.checkpoints.store import CheckpointStore
+from resilient.trainer.checkpoints.writers import Writers
+from resilient.trainer.data.quarantine import Quarantine
+from resilient.trainer.folder_outages import Patience
+
+
+def fail(*_, **__):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+@pytest.fixture
+def away(tmp_path, monkeypatch):
+    """A run folder that is back after the first pause."""
+    (tmp_path / "away/checkpoint-5").mkdir(parents=True)
+    monkeypatch.setattr(folder_outages.time, "sleep", lambda _: (tmp_path / "away").rename(tmp_path / "run"))
+    return tmp_path / "run"
+
+
+def test_a_rollback_waits_for_the_folder_and_then_removes_what_came_later(away):
+    CheckpointStore(away, 3, Trust(1), writers=Writers(patience=Patience(away, 60))).rewind(0)
+    assert list(away.iterdir()) == []
+
+
+@pytest.mark.parametrize(("limit_s", "signalled"), [(0, False), (60, True)])
+def test_the_limit_or_a_signal_ends_the_wait(away, limit_s, signalled):
+    with pytest.raises(FileNotFoundError):
+        Patience(away, limit_s, lambda: signalled)(away.stat)
+
+
+def test_an_error_of_one_file_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_outages.time, "sleep", pytest.fail)
+    with pytest.raises(OSError, match="Input/output"):
+        Patience(tmp_path, 60)(fail)
+
+
+def test_incidents_snapshots_on_disk_and_the_quarantine_do_without_the_folder(tmp_path, monkeypatch):
+    rig = Rig(folder=tmp_path, recovery={"snapshot_memory_gb": 0, "snapshot_steps": 1, "trust_steps": 1})
+    quarantine = Quarantine(tmp_path / "quarantine.tsv", str)
+    rig.train(22)
+    with monkeypatch.context() as patch:
+        for name in ("exists", "unlink", "open", "mkdir"):
+            patch.setattr(Path, name, fail)
+        assert rig.step(spoilt(rig.batch(), [2])).applied and rig.train(10)[-1].step == 33
+        quarantine.add(2, 23, 0, "")
+        quarantine.release([2])
+    assert not quarantine.entries
