@@ -4,7 +4,6 @@ import math
 import random
 from collections import Counter
 
-import pytest
 import shapes
 import torch
 from ranks import on_ranks
@@ -43,13 +42,13 @@ def storm(name, seed, batches, rate=0.25):
     return blamed - bad, Counter(event.action for event in shape.events), shape.weights()
 
 
-def storms(names, seed):
-    return [storm(name, seed, 24) for name in names]
+def storms():
+    """tests/test_soak.py has one under FSDP2."""
+    return [storm(name, seed, 24) for seed, name in enumerate(["Gan", "WithSharedNorm"])]
 
 
-@pytest.mark.parametrize(("seed", "names"), [(0, ["Gan", "Sharded"]), (1, ["WithSharedNorm", "ShardedContrastive"])])
-def test_no_rank_hangs_or_drifts_and_no_sound_sample_is_blamed(seed, names):
-    for results in zip(*on_ranks(3, storms, names, seed)):
+def test_no_rank_hangs_or_drifts_and_no_sound_sample_is_blamed():
+    for results in zip(*on_ranks(3, storms)):
         _, remedies, weights = results[0]
         assert remedies.total() >= 4 and all(value.isfinite().all() for value in weights.values())
         assert all(not innocent and own == remedies and same(theirs, weights) for innocent, own, theirs in results)

@@ -1,0 +1,79 @@
+"""Many runs, with a file of their results from which a soak that was killed goes on."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+from resilient.storage import RowLog, read_rows
+from soaking.judge import Result, judge
+from soaking.plan import Plan, plan_of
+from soaking.running import carry_out
+from soaking.tables import faults_in
+
+
+class Campaign:
+    """Owns the folder of one seed. Its results.jsonl is only appended to, and a run's last row counts."""
+
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.folder, self.seed = folder.resolve() / f"seed-{seed}", seed
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._log = RowLog(self.folder / "results.jsonl")
+        self._rows = {row.pop("run"): _result_of(row) for row in read_rows(self._log.path)}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    @property
+    def results(self) -> dict[int, Result]:
+        """Of the runs with faults, by index."""
+        return {key: result for key, result in list(self._rows.items()) if isinstance(key, int)}
+
+    def run_until(self, faults: int, jobs: int) -> None:
+        """Make the runs that are missing, in order, until so many faults have fired."""
+        missing = filter(lambda index: index not in self._rows, itertools.count())
+
+        def work(_: int) -> None:
+            while faults_in(self.results.values()) < faults:
+                self._run(next(missing))
+
+        with ThreadPoolExecutor(jobs) as pool:
+            list(pool.map(work, range(jobs)))
+
+    def repeat(self, indices: Iterable[int], jobs: int) -> None:
+        """Their folders are kept, even if they pass."""
+        with ThreadPoolExecutor(jobs) as pool:
+            list(pool.map(lambda index: self._run(index, keep=True), indices))
+
+    def _run(self, index: int, keep: bool = False) -> None:
+        plan = plan_of(self.seed, index)
+        self._record(index, plan, self._fault_free_losses(plan), keep)
+
+    def _fault_free_losses(self, plan: Plan) -> list[float]:
+        key = f"fault-free-{''.join(filter(str.isalnum, plan.name))}-{plan.ranks}"
+        with self._locks[key]:
+            if key not in self._rows or self._rows[key].problems:
+                self._record(key, plan.without_faults(), None, keep=False)
+        if problems := self._rows[key].problems:
+            raise RuntimeError(f"the run without faults failed, in {self.folder / key}: {problems}")
+        return self._rows[key].losses
+
+    def _record(self, key: int | str, plan: Plan, fault_free: list[float] | None, keep: bool) -> None:
+        folder = self.folder / str(key)
+        self._rows[key] = result = judge(folder, carry_out(plan, folder), fault_free)
+        self._log.append({"run": key, **asdict(result)})
+        verdict = "".join(f"\n    FAILED, {check}: {text}" for check, text in result.problems.items())
+        facts = f"{faults_in([result])} faults, held-out loss {result.losses[0]:.4f} ({result.ratio:.3f}x)"
+        print(f"{key}: {plan.name} on {plan.ranks} ranks, {facts}{verdict}", flush=True)
+        if not (keep or result.problems):
+            shutil.rmtree(folder)
+
+
+def _result_of(row: dict) -> Result:
+    """JSON has null where a loss was infinite."""
+    losses = [float("inf") if loss is None else loss for loss in [row["ratio"], *row["losses"]]]
+    return Result(**row | {"ratio": losses[0], "losses": losses[1:]})

@@ -1,0 +1,136 @@
+"""The faults that strike a rank's samples, passes, weights and process."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from resilient.guard import interventions
+from resilient.guard.recovery import window
+from resilient.guard.shards import local
+from soaking.ledger import Ledger, note
+from soaking.plan import PASS_FAULTS, SAMPLE_FAULTS, WEIGHT_FAULTS, Strike
+from soaking.workload import Batch, Samples
+
+AT_ONCE = {*WEIGHT_FAULTS, "killed_rank", "hung_rank"}
+
+
+def is_recovering() -> bool:
+    """Whether the guard is dealing with a failure, further up the stack."""
+    frame = sys._getframe()
+    while frame and frame.f_code.co_filename not in (window.__file__, interventions.__file__):
+        frame = frame.f_back
+    return frame is not None
+
+
+def die() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _bad_samples(ledger: Ledger) -> dict[int, tuple[int, str]]:
+    """By index, the strike's number and kind."""
+    return {
+        own.place: (number, own.kind) for number, own in enumerate(ledger.plan.strikes) if own.kind in SAMPLE_FAULTS
+    }
+
+
+class SpoiltSamples(Samples):
+    """Owns the outage under way, which lasts for a number of reads."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger, self._bad, self._failing_reads = ledger, _bad_samples(ledger), 0
+
+    def __getitem__(self, index: int) -> Batch:
+        for number, strike in self._ledger.due({"data_outage"}):
+            self._ledger.fire(number, is_recovering())
+            self._failing_reads += strike.length
+        if self._failing_reads:
+            self._failing_reads -= 1
+            raise FileNotFoundError(f"the storage of sample {index} is away")
+        sample, (number, kind) = super().__getitem__(index), self._bad.get(index, (0, None))
+        if kind == "unreadable_sample":
+            self._ledger.fire(number)
+            raise OSError(f"sample {index} is corrupt")
+        return {**sample, "x": sample["x"] * math.nan} if kind == "nan_sample" else sample
+
+
+class Saboteur:
+    """Wraps a loss function. Owns the batches that are too large for this rank."""
+
+    def __init__(self, ledger: Ledger, model: nn.Module) -> None:
+        self._ledger, self._bad = ledger, _bad_samples(ledger)
+        self._layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        self.parameters = list(model.parameters())  # sharding replaces them
+        self._too_large: list[set[int]] = []
+
+    def __call__(self, loss: Callable[[Any, Batch], torch.Tensor], model: Any, batch: Batch) -> torch.Tensor:
+        indices, recovering = batch["index"].tolist(), is_recovering()
+        for number, strike in self._ledger.due(AT_ONCE, recovering):
+            self._ledger.fire(number, recovering)
+            self._strike_at_once(strike)
+        self._meet_samples(indices)
+        for number, strike in self._ledger.due(PASS_FAULTS, recovering)[:1]:  # so that none hides another
+            fire = partial(self._ledger.fire, number, recovering)
+            if strike.kind != "batch_too_large":
+                with self._layers[strike.place % len(self._layers)].register_forward_hook(partial(_hook, strike, fire)):
+                    return self._run(loss, model, batch, indices)
+            if len(indices) == self._ledger.plan.batch_size and fire():
+                self._too_large.append(set(indices))
+        return self._run(loss, model, batch, indices)
+
+    def _run(self, loss: Callable[..., torch.Tensor], model: Any, batch: Batch, indices: list[int]) -> torch.Tensor:
+        value = loss(model, batch)
+        if any(2 * len(large.intersection(indices)) > len(large) for large in self._too_large):
+            raise torch.OutOfMemoryError("out of memory")
+        return value
+
+    def _meet_samples(self, indices: list[int]) -> None:
+        found = [self._bad[index] for index in indices if index in self._bad]
+        for number, _ in found:
+            self._ledger.fire(number)
+        if any(kind == "raising_sample" for _, kind in found):
+            raise ValueError("a label is out of range")
+
+    def note_positions(self, batch: Batch, step: int) -> None:
+        """Of the bad samples in a host's batch, since `protect` blames by position."""
+        if positions := [at for at, index in enumerate(batch["index"].tolist()) if index in self._bad]:
+            note("held", rank=self._ledger.rank, step=step, positions=positions)
+
+    def _strike_at_once(self, strike: Strike) -> None:
+        weights = [weight for parameter in self.parameters if (weight := local(parameter).data).numel()]
+        chosen = weights[strike.place % len(weights)]
+        if strike.kind in ("nan_weight", "drifted_weight"):
+            chosen[(0,) * chosen.ndim] += math.nan if strike.kind == "nan_weight" else 0.05
+        elif strike.kind == "wrecked_update":
+            noise = torch.Generator().manual_seed(strike.place)
+            for weight in weights:
+                weight += 3 * torch.randn(weight.shape, generator=noise).to(weight)
+        elif strike.kind == "killed_rank":
+            die()
+        else:
+            threading.Event().wait()
+
+
+def _hook(strike: Strike, fire: Callable[[], bool], _module: nn.Module, _inputs: Any, output: torch.Tensor) -> Any:
+    def spoil(value: torch.Tensor) -> torch.Tensor | None:
+        if not fire():
+            return None
+        if strike.kind.startswith("oom"):
+            raise torch.OutOfMemoryError("out of memory")
+        return value * math.nan
+
+    if strike.kind in ("nan_activation", "oom_forward"):
+        return spoil(output)
+    if output.requires_grad:
+        output.register_hook(spoil)
+    return None
