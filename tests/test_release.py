@@ -1,4 +1,4 @@
-"""What the first release wrote still resumes, replays, predicts and reports. fixtures/format1/make.py made it."""
+"""What earlier releases wrote still resumes, replays, predicts and reports. Each fixture's make.py made it."""
 
 import json
 import re
@@ -16,9 +16,12 @@ from forked import forked
 from ranks import on_ranks
 from safetensors.torch import load_file
 
+from resilient.trainer.checkpoints.weights import read_weights
+
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 EXPECTED = FIXTURES / "expected"
 FROZEN = SimpleNamespace(**runpy.run_path(str(FIXTURES / "format1_recipe.py")))
+FORMAT2 = FIXTURES.with_name("format2")
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}  # another processor rounds differently
 
 
@@ -130,3 +133,18 @@ def test_a_recipe_trains_on_from_its_checkpoint(project, name):
     train(project, run, *FROZEN.RECIPES[name], *more, ranks=1)
     assert [row["step"] for row in run.rows("metrics")] == [31, 32]
     assert (run.summary["status"], run.summary["interventions"]) == ("finished", {})
+
+
+@pytest.mark.parametrize("name", ["sharded", "frozen"])
+def test_a_checkpoint_of_format_2_opens_and_trains_on_as_it_did_in_the_release(tmp_path, name):
+    source = shutil.copytree(FORMAT2 / "runs" / name, tmp_path / name)
+    manifest = json.loads((source / "checkpoint-8/manifest.json").read_text())
+    assert manifest["format"] == 2 and ("shards" if name == "sharded" else "frozen") in manifest
+    for kind in ("model", "ema"):
+        exported = load_file(source / f"final/{kind}.safetensors")
+        torch.testing.assert_close(read_weights(source / "checkpoint-8", kind), exported, rtol=0, atol=0)
+    longer = runpy.run_path(str(FORMAT2 / "format2_recipe.py"))["LONGER"]
+    overrides = [*longer, f"resume_from_checkpoint={source}", "run_dir=longer"]
+    forked("resilient.train", *overrides, cwd=tmp_path, ranks=1, paths=[FORMAT2])
+    reached = load_file(tmp_path / "longer/final/ema.safetensors")
+    torch.testing.assert_close(reached, load_file(FORMAT2 / f"expected/{name}.safetensors"), **CLOSE)
