@@ -55,7 +55,7 @@ class AudioFinder:
     def __init__(self, index: Path, subfolders: Sequence[str] = ()) -> None:
         index = Path(os.path.normpath(index.absolute()))
         nearby = [index.parent / name for name in subfolders if (index.parent / name).is_dir()]
-        folders = [*nearby, *index.parents, *index.resolve().parents, Path.cwd()]
+        folders = [*nearby, *index.parents, *Path(os.path.realpath(index)).parents, Path.cwd()]
         self._folders = list(dict.fromkeys(map(str, folders)))
 
     def __call__(self, written: str) -> str:

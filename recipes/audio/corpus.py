@@ -48,7 +48,7 @@ def is_manifest(path: Path) -> bool:
         return False
     if path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson")):
         return True
-    return any(re.match(r'\s*\[?\s*\{\s*"', line) for _, line in islice(read_lines(path), 5))
+    return any(re.match(r'\s*(\[\s*)?\{\s*"', line) for _, line in islice(read_lines(path), 5))
 
 
 def files_under(folder: Path) -> Iterator[Path]:

@@ -40,7 +40,7 @@ def read_supervision(place: str, supervision: Any, recording: Any, find: AudioFi
         text = (supervision.get("text") or "").strip()
         (path + text).encode()
         return Clip(find(path), text, start, end, channel=channel)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         return Refused(place, str(error) if str(error).startswith("its ") else f"holds a wrong value ({error})")
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         return Refused(place, f"is not laid out as Lhotse writes it ({error!r})")

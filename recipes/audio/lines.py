@@ -17,6 +17,8 @@ MAX_LINE_LENGTH = 1_000_000
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yields (line number, line) for each line that is not blank. Only CR and LF end a line."""
     try:
+        if path.exists() and not (path.is_file() or path.is_dir()):  # A pipe might never end, and is read twice here.
+            raise InputError(f"{path} is not a plain file")
         encoding = _encoding(path)
         # Undecodable bytes are found line by line, so that the message can name the line.
         with _open(path, "rt", encoding=encoding, errors="surrogateescape") as file:

@@ -34,7 +34,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Entry]:
             rows.append((places[-1], flattened({name: _unpacked(value) for name, value in row.items()})))
         except InputError:
             raise
-        except (ValueError, TypeError, soundfile.LibsndfileError) as error:
+        except (ValueError, TypeError, OverflowError, soundfile.LibsndfileError) as error:
             rows.append(Refused(places[-1], f"its audio cannot be read ({error})"))
     copies = str(_folder())
     for index, entry in read_rows(path, rows, AudioFinder(path), reading):
@@ -47,16 +47,20 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
+    if not path.is_file():
+        raise InputError(f"{path} is missing, or is not a plain file")
     try:
-        with path.open("rb") as file:
+        # From a map, a damaged length cannot make the library set aside more memory than the file has.
+        with pyarrow.memory_map(str(path)) as file:
             if path.suffix.lower() == ".parquet":
                 batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE, use_threads=False)
             else:
                 batches = pyarrow.ipc.open_stream(file)
             for batch in batches:
+                batch.validate(full=True)  # The library follows offsets unchecked, even out of its memory.
                 for first in range(0, len(batch), _ROWS_AT_ONCE):
                     yield from batch.slice(first, _ROWS_AT_ONCE).to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError) as error:
         raise InputError(f"{path} is damaged, or is not {path.suffix[1:].title()}: {str(error)[:200]!r}") from None
 
 
@@ -66,6 +70,8 @@ def _unpacked(value: Any) -> Any:
         value = value["bytes"] or value.get("path")
     elif isinstance(value, dict) and value.keys() >= {"array", "sampling_rate"}:
         samples = np.asarray(value["array"], np.float64).T
+        if samples.ndim not in (1, 2):
+            raise ValueError("it is no list of samples")
         samples = samples / max(1, np.abs(samples).max(initial=0))
         soundfile.write(wav := io.BytesIO(), samples, value["sampling_rate"], "PCM_24", format="WAV")
         value = wav.getvalue()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -256,6 +257,8 @@ def _has_digit(value: object) -> bool:
 
 
 def _header(path: str) -> _Header | None:
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
     try:
         with soundfile.SoundFile(path) as file:
             return _Header(file.frames / file.samplerate, file.samplerate, file.channels)

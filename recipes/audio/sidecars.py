@@ -19,7 +19,7 @@ from .rows import Row, read_rows
 
 _SUFFIXES = (".normalized.txt", ".original.txt", ".wav.txt", ".flac.txt", ".mp3.txt", ".txt", ".lab", ".srt", ".vtt")
 _TIME = r"\d[\d.,:]*"
-_TIMED_LINE = re.compile(rf"\s*({_TIME})\s+({_TIME})\s+(.*[^\W\d].*)")  # as Audacity and TIMIT write them
+_TIMED_LINE = re.compile(rf"\s*({_TIME})\s+({_TIME})\s+(?=\S)(.*[^\W\d].*)")  # as Audacity and TIMIT write them
 _CUE = re.compile(rf"\s*\[?({_TIME})\s*-->\s*({_TIME})(?:\](.*))?")  # Whisper prints [start --> end] text
 
 

@@ -145,7 +145,9 @@ def column_statistics(training: Sequence[tuple[Series, int]], names: Sequence[st
     def average(terms: Iterable[np.ndarray]) -> np.ndarray:
         totals, counts = np.sum([(np.nansum(term, 1), (~np.isnan(term)).sum(1)) for term in terms], axis=0)
         if not counts.all():
-            raise InputError(f"The covariate {names[counts.argmin()]!r} has no value in the rows that are trained on")
+            raise InputError(
+                f"recipe.data: the covariate {names[counts.argmin()]!r} has no value in the rows that are trained on"
+            )
         return totals / counts
 
     mean = average(one.covariates[:, :end].astype(np.float64) for one, end in training)

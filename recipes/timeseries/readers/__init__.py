@@ -72,7 +72,7 @@ def _locate(path: Path) -> Path:
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return path
-    if (path / "train").is_dir():
+    if (path / "train").is_dir() and not path.resolve().is_relative_to((path / "train").resolve()):
         return _locate(path / "train")
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name != "metadata.json")
     if len(files) == 1:
@@ -94,6 +94,8 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Collection:
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is not a plain file")
     if _is_parquet(path):
         return _read_typed(parquet_cells(path), options, expected)
     text = read_text(path)
@@ -109,8 +111,7 @@ def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Colle
 
 def _read_typed(cells: Cells, options: ReadOptions, expected: Frequency | None) -> Collection:
     if any(pa.types.is_nested(column.type) for column in cells.columns):
-        rows = ({n: c[row].as_py() for n, c in zip(cells.names, cells.columns)} for row in range(len(cells.lines)))
-        return read_gluonts(cells.path, ((cells.place(n), row) for n, row in enumerate(rows)), options, expected)
+        return read_gluonts(cells.path, cells.records(), options, expected)
     return read_table(cells, options, expected)
 
 

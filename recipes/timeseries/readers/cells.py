@@ -28,6 +28,8 @@ TIME_NAMES = (
 )
 CHUNK_CHARACTERS = 1 << 20
 _HEAD_LINES = 100
+_MOST_UNNAMED = 16_400  # A spreadsheet may save all of its 16,384 columns.
+_CELLS_A_CHARACTER = 20
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
 
@@ -73,6 +75,15 @@ class Cells:
     def place(self, row: int) -> str:
         return f"{self.path} {'line' if self.separator else 'row'} {self.lines[row]}"
 
+    def records(self) -> Iterator[tuple[str, dict[str, object]]]:
+        """Each row's place, and its cells as Python's values."""
+        for row in range(len(self.lines)):
+            try:
+                record = {name: column[row].as_py() for name, column in zip(self.names, self.columns)}
+            except (OverflowError, ValueError) as error:
+                raise InputError(f"{self.place(row)} holds a value that is out of range ({error})") from None
+            yield self.place(row), record
+
     def keep(self, rows: np.ndarray) -> None:
         if not rows.all():
             mask = pa.array(rows)
@@ -96,9 +107,17 @@ def parquet_cells(path: Path) -> Cells:
     """Read a Parquet file or a folder of them."""
     try:
         frame = pd.read_parquet(path)
+    except Exception as error:  # pandas follows the file's description of the frame unchecked, and raises any kind.
+        raise _not_parquet(path, error) from None
+    try:
         return frame_cells(path, frame, not isinstance(frame.index, pd.RangeIndex) or bool(frame.index.name))
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        raise _not_parquet(path, error) from None
+
+
+def _not_parquet(path: Path, error: Exception) -> InputError:
+    first_line = str(error).partition("\n")[0]
+    return InputError(f"{path} cannot be read as Parquet: {first_line[:300]}")
 
 
 def frame_cells(path: Path | str, frame: pd.DataFrame, with_index: bool) -> Cells:
@@ -131,6 +150,7 @@ def _from_pandas(column: pd.Series) -> pa.Array:
         array = pa.array(column.astype("string"), from_pandas=True)
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
+    array.validate(full=True)  # Reading Parquet does not check that text is UTF-8.
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.null()):
@@ -147,6 +167,11 @@ def delimited_cells(path: Path, text: str, time_column: object) -> Cells:
     header, stacked = _find_stacked_header(rows, time_names) or (_find_header(path, rows, time_names), [])
     # One column to spare, so that a row with a cell too many is seen and named, and never shifted.
     width = max(len(stacked), *map(len, rows[header:])) + 1
+    # Every row is filled up to that width, so one long line could make a small file take much time and memory.
+    unnamed, area = width - sum(map(bool, stacked or rows[header])), width * text.count("\n")
+    if unnamed > _MOST_UNNAMED or area > _CELLS_A_CHARACTER * len(text) + CHUNK_CHARACTERS:
+        line = max(range(header, len(rows)), key=lambda number: len(rows[number])) + 1
+        raise InputError(f"{path} line {line} has {width - 1:,} cells, far more than the table fills")
 
     pieces: list[list[pa.Array]] = [[] for _ in range(width)]
     numbers = []

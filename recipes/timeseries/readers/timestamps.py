@@ -45,6 +45,7 @@ _SPELLINGS = [
 ]
 _EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
+_FIRST_TIME, _LAST_TIME = ((moment - _EPOCH) // _MICROSECOND for moment in (datetime.min, datetime.max))
 
 
 class Times(NamedTuple):
@@ -83,6 +84,8 @@ def parse_times(cells: pa.Array, options: ReadOptions, place: Callable[[int], st
         zone = getattr(cells.type, "tz", None)
         cells = pc.cast(cells, pa.timestamp("us", zone), safe=False)
         instants = pc.cast(cells, pa.int64()).to_numpy()
+        if (outside := (instants < _FIRST_TIME) | (instants > _LAST_TIME)).any():
+            raise InputError(f"{place(int(outside.argmax()))}: the time is not within the years 1 to 9999")
         return (
             choose_clock(pc.cast(pc.local_timestamp(cells), pa.int64()).to_numpy(), instants)
             if zone
