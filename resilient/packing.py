@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+import re
 import sys
 from collections import Counter, UserDict
 from collections.abc import Callable, Mapping
@@ -124,8 +125,23 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(value: Any) -> Any:
+    """Raises ValueError for what `to_json` cannot have written."""
+    try:
+        return _decoded(value)
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"a value is spelled wrongly: {error!r}"[:200]) from error
+
+
+def _array(items: Any, kind: str) -> np.ndarray:
+    """The type must not decide how much memory a few items take."""
+    if not re.fullmatch(r"[<>|][biufcmMO]\d{0,2}(\[\w+\])?|[<>]U\d+", kind):
+        raise TypeError(f"no array has the type {kind}")
+    return np.array(items, dtype="U" if kind[1] == "U" and int(kind[2:]) > 256 else kind)
+
+
+def _decoded(value: Any) -> Any:
     if isinstance(value, list):
-        return [from_json(item) for item in value]
+        return [_decoded(item) for item in value]
     if not isinstance(value, dict):
         return value
     if "float" in value:
@@ -133,24 +149,24 @@ def from_json(value: Any) -> Any:
     if "tensor" in value:
         return Slot(value["tensor"])
     if "array" in value:
-        return np.array(from_json(value["array"]), dtype=value["dtype"])
+        return _array(_decoded(value["array"]), value["dtype"])
     if "torch_dtype" in value:
         return {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}[
             f"torch.{value['torch_dtype']}"
         ]
     if "set" in value:
-        return set(from_json(value["set"]))
+        return set(_decoded(value["set"]))
     if "items" in value or "counter" in value:
-        items = {from_json(key): from_json(item) for key, item in value["items" if "items" in value else "counter"]}
+        items = {_decoded(key): _decoded(item) for key, item in value["items" if "items" in value else "counter"]}
         return Counter(items) if "counter" in value else items
     # A class is only looked up among those already imported, and none of its code is called.
     module, name = value.get("class", ("", ""))
     kind: Any = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if "tuple" in value:
-        return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, from_json(value["tuple"]))
+        return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, _decoded(value["tuple"]))
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         kind = dataclasses.make_dataclass("Record", list(value["fields"]))
     record = object.__new__(kind)
     for field in dataclasses.fields(kind):
-        object.__setattr__(record, field.name, from_json(value["fields"].get(field.name)))
+        object.__setattr__(record, field.name, _decoded(value["fields"].get(field.name)))
     return record

@@ -14,11 +14,12 @@ from resilient import factory, own_code, run_folder
 from resilient.errors import InputError
 from resilient.faults import Faults, inject
 from resilient.guard import precision, rng
+from resilient.metadata import check_metadata
 from resilient.options import parse
 from resilient.run_names import default_folder
 from resilient.schedulers import build_scheduler, check_scheduler
 from resilient.trainer.checkpoints import files
-from resilient.trainer.checkpoints.fine_tuning import find_start
+from resilient.trainer.checkpoints.fine_tuning import find_start, read_source
 from resilient.trainer.checkpoints.origin import Origin
 from resilient.trainer.launch import devices
 from resilient.trainer.launch.forkserver import launched_by_others
@@ -63,6 +64,10 @@ def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
     if settings.resume_from_checkpoint not in (None, "latest") and not files.steps_in(folder):
         Origin(str(settings.resume_from_checkpoint)).check()
     start = find_start(settings, folder)
+    if start.is_new and start.previous:
+        source = Path(str(start.init_from)).expanduser()
+        target, run = settings.recipe["_target_"], run_folder.run_of(source)
+        check_metadata(target, start.previous, partial(read_source, source), run)
     if not start.is_new and settings.init_from not in (None, start.init_from):
         log.warning(
             "This run began with init_from=%s, and goes on from its checkpoint. To start from %s, use a new run_dir.",

@@ -44,7 +44,7 @@ def _predict(arguments: argparse.Namespace) -> int:
         raise InputError(f"--out {arguments.out} would overwrite the input")
     function = run.function("predict", arguments.trust)
     options = _options(arguments.options, function)
-    function(run.weights(arguments.weights), run.metadata, arguments.input, arguments.out, **options)
+    run.call(function, arguments.weights, arguments.input, arguments.out, **options)
     log.info("Wrote %s", arguments.out)
     return 0
 

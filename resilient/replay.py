@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 import yaml
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from resilient import factory, own_code
 from resilient.command import run_plainly
 from resilient.errors import InputError
+from resilient.forms import ANYTHING, COUNT, PATH, POSITIVE, TEXT, WHOLE, Kind, check_extent, maybe, mismatch
 from resilient.guard import precision, rng
 from resilient.guard.exceptions import describe, release
 from resilient.guard.incidents import FORMAT
@@ -27,42 +26,56 @@ from resilient.guard.ranges import Range, Ranges
 from resilient.guard.state.models import OUTSIDE, STATE
 from resilient.packing import Packed, from_json, pack
 from resilient.recipe import Recipe
-from resilient.run_folder import read_json
+from resilient.run_folder import FUNCTION, naming, read_json, read_plain_file, read_recipe
 from resilient.trainer.checkpoints import files
 from resilient.trainer.checkpoints.weights import read_weights
 from resilient.trainer.data.loading import to_device
 from resilient.trainer.launch.devices import default_device
 from resilient.trainer.losses import place_state
 
+MOST_CONFIG_VALUES = 10**6
+SEED = Kind("a seed", lambda value: WHOLE.fits(value) and value >= 0)
+CONFIG = {"seed": SEED, "recipe": {"_target_": FUNCTION}}
+INCIDENT = {
+    "step": COUNT, "rank": COUNT, "message": TEXT, "loss_scale": POSITIVE, "weights": maybe(PATH), "inputs": ANYTHING,
+    "precision": Kind("a precision", lambda value: value in list(precision.DTYPES)), "loss?": maybe(TEXT),
+}  # fmt: skip
+
 
 def _build(arguments: argparse.Namespace) -> Recipe:
     run = arguments.incident.resolve().parent.parent
     path = run / "config.yaml"
-    record = read_json(run / "recipe.json")
+    record = read_recipe(run)
     if arguments.recipe:
         return factory.build_recipe({"_target_": arguments.recipe}, record.get("previous"))
     try:
-        config = yaml.safe_load(path.read_text())
+        config = yaml.safe_load(read_plain_file(path))
+        check_extent(config, MOST_CONFIG_VALUES)
         node, seed = config["recipe"], config["seed"]
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError, RecursionError):
         raise InputError(
             f"{path} cannot be read; name a function that builds the model and loss with --recipe"
         ) from None
     if not isinstance(node, dict):
         raise InputError(f"{path} names no recipe; name a function that builds the model and loss with --recipe")
     runs, targets = [run, arguments.incident.absolute().parent.parent], []  # they differ if the incident is a link
-    if not arguments.trust:
-        own_code.check(targets := own_code.targets_in(node, path), path, runs)
-    factory.check_recipe(node)
-    with own_code.working_directory(record.get("working_directory"), targets, runs, arguments.trust):
-        rng.seed(seed)
-        return factory.build_recipe(node, record.get("previous"))
+    if problem := mismatch(node, {TEXT: ANYTHING}, "recipe") or mismatch(config, CONFIG):
+        raise InputError(f"{path} is damaged: {problem}")
+    with naming(path):
+        if not arguments.trust:
+            own_code.check(targets := own_code.targets_in(node, path), path, runs)
+            if node["_target_"].startswith(own_code.SHIPPED) and not node["_target_"].endswith(".build"):
+                raise InputError(f"{path} names {node['_target_']}, which builds no recipe")
+        factory.check_recipe(node)
+        with own_code.working_directory(record.get("working_directory"), targets, runs, arguments.trust):
+            rng.seed(seed)
+            return factory.build_recipe(node, record.get("previous"))
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
+        return files.map_tensors(path)
+    except (OSError, ValueError) as error:
         raise InputError(f"{path} is missing or damaged") from error
 
 
@@ -85,7 +98,9 @@ def _load_weights(model: torch.nn.Module, folder: Path, pointer: str | None, ste
         if name in own and own[name].shape == tensor.shape:
             own[name].copy_(tensor)
         elif pointer == "weights.safetensors" and name.partition(".")[0] not in (STATE, OUTSIDE):
-            raise InputError(f"the recipe's model has no {name} of shape {tuple(tensor.shape)}")
+            raise InputError(
+                f"{folder / pointer} holds {name} of shape {tuple(tensor.shape)}, which the recipe's model has not"
+            )
 
 
 def _loss_function(recipe: Recipe, name: str | None) -> Any:
@@ -117,28 +132,48 @@ def _print_table(ranges: Ranges, origin: Origin | None) -> None:
         print(f"{call.name or '(model)':{width}}{cells}{mark}")
 
 
-def _replay(arguments: argparse.Namespace) -> int:
-    folder: Path = arguments.incident
+def _read_incident(folder: Path) -> dict[str, Any]:
     if not (record := read_json(folder / "incident.json")):
         raise InputError(f"{folder} is not an incident: it has no incident.json (look under a run's incidents/)")
-    if record["format"] > FORMAT:
+    if COUNT.fits(record.get("format")) and record["format"] > FORMAT:
         raise InputError(f"{folder} has incident format {record['format']}; upgrade resilient to read it")
+    if problem := mismatch(record, INCIDENT):
+        raise InputError(f"{folder / 'incident.json'} is damaged: {problem}")
+    return record
+
+
+def _read_inputs(folder: Path, skeleton: Any, device: torch.device) -> tuple[Any, dict[str, Any]]:
+    """The batch and the random state."""
+    tensors = _tensors(folder / "inputs.safetensors")
+    try:
+        inputs = Packed(from_json(skeleton), tensors).unpack()
+        if problem := mismatch(inputs, {"batch": ANYTHING, "rng": {}}):
+            raise ValueError(problem)
+        rng.restore(inputs["rng"], device)  # only the generators can tell whether it is a state of theirs
+    except (ValueError, LookupError, TypeError, OverflowError, RuntimeError) as error:
+        raise InputError(f"the inputs in {folder} are damaged ({describe(error)})") from error
+    return inputs["batch"], inputs["rng"]
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    record = _read_incident(folder := arguments.incident)
     recipe, device = _build(arguments), default_device()
     model = recipe.model.to(device) if recipe.model.training else recipe.model.to(device).train()
     _load_weights(model, folder, record["weights"], record["step"])
     place_state(recipe, device)
     loss_function = _loss_function(recipe, record.get("loss"))
-    inputs = Packed(from_json(record["inputs"]), _tensors(folder / "inputs.safetensors")).unpack()
+    batch, rng_state = _read_inputs(folder, record["inputs"], device)
     mode = arguments.precision or record["precision"]
-    print(f"step {record['step']}, rank {record['rank']}: {record['message']}\nReplaying in {mode}.\n")
-    for name, tensor in pack({"batch": inputs["batch"]}).tensors.items():
+    message = record["message"].encode(errors="backslashreplace").decode()  # a file's name in it may not be UTF-8
+    print(f"step {record['step']}, rank {record['rank']}: {message}\nReplaying in {mode}.\n")
+    for name, tensor in pack({"batch": batch}).tensors.items():
         print(f"{name} {tuple(tensor.shape)}: {_shown(_range_of(tensor.double()))}")
     names = {id(module): name for name, module in model.named_modules()}
     ranges = Ranges(names)
     tracer = OriginTracer(names, {**dict(model.named_parameters()), **dict(model.named_buffers())})
-    batch, scale = to_device(inputs["batch"], device), record["loss_scale"] if mode == "fp16" else 1
+    batch, scale = to_device(batch, device), record["loss_scale"] if mode == "fp16" else 1
     loss, error, origin = math.nan, None, None
-    rng.restore(inputs["rng"], device)
+    rng.restore(rng_state, device)
     try:
         with tracer.tracing(), ranges.recording():
             with precision.autocast(mode, device.type):

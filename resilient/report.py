@@ -29,9 +29,9 @@ def is_running(folder: Path) -> bool | None:
     """Whether another process holds the folder; None where locks do not work. It takes no lock itself."""
     for path in (folder / ".job.lock", folder / ".rank.lock"):
         try:
+            if not path.is_file():
+                continue
             file = path.open("rb")
-        except FileNotFoundError:
-            continue
         except OSError:
             return None
         with file:

@@ -8,14 +8,16 @@ import itertools
 import json
 import logging
 import os
+import re
 import time
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from resilient.errors import InputError
+from resilient.forms import PATH, Kind, maybe, mismatch, parse_json
 from resilient.storage import optional_write, read_rows, replace_text, strict
 
 log = logging.getLogger("resilient")
@@ -23,6 +25,11 @@ FORMAT = 1
 WARNINGS = "warnings.json"  # from a topic to its sentence
 LOCK_WAIT_S = 2.0  # for a job that has just been killed to let go
 RESERVE_BYTES = 1 << 18
+FUNCTION = Kind("a function's name", lambda value: PATH.fits(value) and re.fullmatch(r"[\w<>-]+(\.[\w<>]+)*", value))
+RECIPE = {
+    "predict?": maybe(FUNCTION), "load?": maybe(FUNCTION), "metadata?": {}, "previous?": maybe({}),
+    "init_from?": maybe(PATH), "working_directory?": PATH,
+}  # fmt: skip
 
 
 def lock(folder: Path, name: str) -> IO[str]:
@@ -75,13 +82,38 @@ def release_room(folder: Path) -> None:
         (folder / ".reserve").unlink()
 
 
+def read_plain_file(path: Path) -> bytes:
+    """Raises OSError. A pipe or a device, which might never end, counts as missing."""
+    if not path.is_file():
+        raise FileNotFoundError(errno.ENOENT, "No such file", str(path))
+    return path.read_bytes()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Empty when the file is missing or unreadable."""
     try:
-        value = json.loads(path.read_bytes())
+        value = parse_json(read_plain_file(path))
     except (OSError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def read_recipe(run: Path) -> dict[str, Any]:
+    """What the run recorded of its recipe. Empty when the file is missing or unreadable."""
+    if problem := mismatch(record := read_json(run / "recipe.json"), RECIPE):
+        raise InputError(f"{run / 'recipe.json'} is damaged: {problem}")
+    return record
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """For work on values that came from a file: an InputError then says which file."""
+    try:
+        yield
+    except InputError as error:
+        if str(path) in str(error):
+            raise
+        raise InputError(f"{path}: {error}") from error.__cause__
 
 
 def run_of(path: Path) -> Path:
@@ -98,7 +130,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
 def write_summary(
     folder: Path, status: str, step: int, attempts: int, world_size: int, metrics: Mapping[str, float], **more: Any
 ) -> dict[str, Any]:
-    counts = Counter(row.get("action") for row in read_rows(folder / "events.jsonl"))
+    counts = Counter(str(row.get("action")) for row in read_rows(folder / "events.jsonl"))
     summary = {
         "format": FORMAT, "status": status, "step": step, "attempts": attempts, "world_size": world_size,
         "metrics": {name: value for name, value in strict(dict(metrics)).items() if value is not None},

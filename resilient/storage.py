@@ -13,6 +13,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import xxhash
 
+from resilient.forms import COUNT, mismatch, parse_json
+
 if TYPE_CHECKING:
     import torch
 
@@ -142,11 +144,11 @@ def strict(value: Any) -> Any:
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a JSON-lines log, without one that a kill or a running job has left unfinished."""
-    if path.exists():
+    if path.is_file():
         with path.open("rb") as file:
             for line in file:
                 try:
-                    row = json.loads(line)
+                    row = parse_json(line)
                 except ValueError:
                     continue
                 if isinstance(row, dict):
@@ -170,7 +172,8 @@ class RowLog:
         if torn:
             file.truncate(start + sum(len(line) + 1 for line in lines))
         with suppress(ValueError):
-            self.last = json.loads(lines[-1]) if lines else {}
+            last = parse_json(lines[-1]) if lines else {}
+            self.last = {} if mismatch(last, {"attempt?": COUNT, "step?": COUNT}) else last
         return file
 
     def append(self, row: dict[str, Any]) -> None:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from resilient import own_code
 from resilient.errors import InputError
 from resilient.factory import locate
-from resilient.run_folder import read_json, run_of
+from resilient.metadata import check_metadata, shipped_recipe
+from resilient.run_folder import naming, read_recipe, run_of
 
 if TYPE_CHECKING:
     import torch
@@ -23,9 +24,10 @@ class TrainedRun:
     """Owns the recipe.json of a run, which is named by its folder, its final/ or one of its checkpoints."""
 
     def __init__(self, path: Path) -> None:
-        self.source = path.parent if path.name == "final" else path
+        is_export = path.name == "final" and not (path / "recipe.json").exists()  # a run may have that name too
+        self.source = path.parent if is_export else path
         self.run = run_of(self.source)
-        if path.is_file() or not (record := read_json(self.run / "recipe.json")):
+        if path.is_file() or not (record := read_recipe(self.run)):
             raise InputError(f"{path} is not a run folder: it has no recipe.json")
         self.record, self.metadata = record, record.get("metadata", {})
 
@@ -39,10 +41,26 @@ class TrainedRun:
             raise InputError(
                 f"the recipe of {self.run} has no {name} function; its weights are in {self.run / 'final'}"
             )
+        source = self.run / "recipe.json"
         if not trust:
             vouching = [] if name in self.record else [str(self.record["predict"])]
-            own_code.check([str(target)], self.run / "recipe.json", [self.run], vouching)
+            with naming(source):
+                own_code.check([str(target)], source, [self.run], vouching)
+            if target.startswith(own_code.SHIPPED) and not (shipped_recipe(target) and target.endswith(f".{name}")):
+                raise InputError(f"{source} names {target}, which is not the {name} function of a shipped recipe")
         return locate(target, name)
+
+    def call(self, function: Callable[..., Any], which: str | None, /, *arguments: Any, **options: Any) -> Any:
+        """Give `function` the weights and the metadata, before its other arguments."""
+        weights = self.weights(which)
+        check_metadata(f"{getattr(function, '__module__', '')}.", self.metadata, lambda: weights, self.run)
+        try:
+            return function(weights, self.metadata, *arguments, **options)
+        except RuntimeError as error:
+            if not str(error).startswith("Error(s) in loading state_dict"):
+                raise
+            found = " ".join(str(error).split())[:500]
+            raise InputError(f"the weights of {self.source} do not fit the model of its recipe. {found}") from error
 
     def weights(self, which: str | None) -> dict[str, torch.Tensor]:
         from resilient.trainer.checkpoints.weights import read_weights  # torch, only once the folder has been checked
@@ -62,7 +80,7 @@ def load(run_dir: str | os.PathLike[str], *, weights: str | None = None, trust: 
         raise InputError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r}")
     run, import_path = TrainedRun(Path(run_dir).expanduser()), list(sys.path)
     try:
-        return run.function("load", trust)(run.weights(weights), run.metadata)
+        return run.call(run.function("load", trust), weights)
     except InputError as error:
         raise InputError(str(error).replace("--trust", "trust=True")) from error.__cause__
     finally:

@@ -80,8 +80,8 @@ def build(
 
     `previous` is the metadata of the run that `init_from` names. Its sizes and covariates then stand in for None.
     """
-    _check_sizes(horizon=horizon, context=context, season=season, patch=patch, stride=stride)
-    _check_model(head, width, layers, dropout)
+    check_sizes(horizon=horizon, context=context, season=season, patch=patch, stride=stride)
+    check_model(head, width, layers, dropout)
     _check_protocol(split, val_data, standardize, select_by)
     reading = ReadOptions(
         *(time_column, id_columns, value_columns, freq, dayfirst, date_format, decimal, repeats),
@@ -174,7 +174,7 @@ def _window_sizes(
     context = context or min(max(5 * horizon, min(2 * season, 512), 32), max(length, 4), LIMITS["context"])
     # A patch of one season shows the model each point of the cycle in a fixed place.
     patch = patch or max(season if 4 <= season <= 24 else 8, math.ceil(context / 32))
-    _check_sizes(horizon=horizon)
+    check_sizes(horizon=horizon)
     if (context + horizon) / patch > MAX_TOKENS:
         raise InputError(f"recipe.patch={patch} cuts a window into more than {MAX_TOKENS} tokens. Raise it.")
     return {"context": context, "horizon": horizon, "patch": patch}
@@ -223,16 +223,16 @@ def _split(
     )
 
 
-def _check_sizes(**sizes: object) -> None:
+def check_sizes(**sizes: object) -> None:
     for key, size in sizes.items():
         if size is not None and (type(size) is not int or not 1 <= size <= LIMITS[key]):
             raise InputError(f"recipe.{key} must be a whole number from 1 to {LIMITS[key]:,}, not {size!r}")
 
 
-def _check_model(head: str, width: int, layers: int, dropout: float) -> None:
+def check_model(head: str, width: int, layers: int, dropout: float) -> None:
     if head not in list(HEAD_OUTPUTS):
         raise InputError(f"recipe.head must be mixture or point, not {head!r}")
-    _check_sizes(width=width or 0, layers=layers or 0)
+    check_sizes(width=width or 0, layers=layers or 0)
     if width % HEAD_WIDTH:
         raise InputError(f"recipe.width must be a multiple of {HEAD_WIDTH}, an attention head's width, not {width}")
     if not isinstance(dropout, (int, float)) or not 0 <= dropout < 1:

@@ -20,6 +20,7 @@ from resilient.guard.hangs import HangWatch
 from resilient.guard.report import Report
 from resilient.guard.state.ema import EMA_DECAY
 from resilient.guard.state.registry import is_guards_own
+from resilient.guard.state.saved_forms import check_format, check_guard_state
 from resilient.guard.state.whole import parts_of_the_first_ranks, whole_on_the_first_rank
 from resilient.packing import pack
 
@@ -117,12 +118,12 @@ class Guard:
         return {"format": FORMAT, **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["format"] > FORMAT:
-            raise InputError(f"this guard state has format {state['format']}; upgrade resilient to read it")
+        check_format(state, FORMAT)
         own = self._engine.state
         if own.weights.sharded:
             own.ema.adopt()
             state = parts_of_the_first_ranks(pack(state), own.shards(), self._engine.ranks).unpack()
+        check_guard_state(state, own)
         own.load(is_guards_own, state)
         self._engine.state_loaded()
         self._accelerator_step = self._accelerator.step

@@ -36,7 +36,7 @@ def _line_by_line(block: bytes, names: Sequence[str]) -> np.ndarray:
     for line in block.decode(errors="replace").split("\n"):
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         if isinstance(row, dict):
             rows.append([number(row.get(name)) for name in names])

@@ -9,13 +9,13 @@ import torch
 
 from resilient.errors import InputError
 from resilient.guard.engine import Engine
-from resilient.guard.objective import Objective
 from resilient.guard.shards import Shard, shard_of
-from resilient.guard.state.registry import MODEL, TrainState, is_kept
+from resilient.guard.state.registry import TrainState, is_kept
 from resilient.guard.state.snapshots import Snapshot
 from resilient.packing import Packed, Slot, pack
 from resilient.trainer.checkpoints import frozen
 from resilient.trainer.checkpoints.files import Checkpoint
+from resilient.trainer.checkpoints.misfits import fit_options, misfit, optimizer_names, saved_for
 from resilient.trainer.checkpoints.split import Split, part_of
 
 
@@ -36,7 +36,7 @@ def capture(engine: Engine, trainers_own: dict[str, Any]) -> tuple[Checkpoint, S
             tensors[name] = Split(shard.dim, [tensors[name]])
     whole = Packed({**changing.skeleton, "model": model}, tensors)
     keys, rest = state.weights.state_keys()
-    not_rewound = {**state.save(is_kept), **trainers_own, "optimizer": _optimizer_names(state)}
+    not_rewound = {**state.save(is_kept), **trainers_own, "optimizer": optimizer_names(state)}
     unmoved = state.weights.frozen()
     worth_it = frozen.worth_sharing(unmoved, state.weights.shared())
     apart = frozenset(unmoved if (engine.ranks.share(worth_it) if state.weights.sharded else worth_it) else ())
@@ -46,8 +46,11 @@ def capture(engine: Engine, trainers_own: dict[str, Any]) -> tuple[Checkpoint, S
 def load(engine: Engine, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """Load everywhere what the keepers of snapshots have read. Returns its `kept`, with the trainer's own values."""
     state, ranks = engine.state, engine.ranks
-    if why := ranks.share(checkpoint and _misfit(checkpoint, state)):
-        raise InputError(f"the checkpoint is from another set-up ({why}); use a new run_dir")
+    why, folder = ranks.share((misfit(checkpoint, state), checkpoint.folder) if checkpoint else (None, None))
+    if why:
+        raise InputError(f"{folder or 'the checkpoint'} is from another set-up ({why}); use a new run_dir")
+    if checkpoint:
+        fit_options(checkpoint, state)
     not_rewound, rest = ranks.share(checkpoint and (checkpoint.kept, checkpoint.rest))  # type: ignore[misc]
     state.load(is_kept, not_rewound)
     state.ema.adopt()
@@ -71,40 +74,12 @@ def own_parts(state: TrainState, checkpoint: Checkpoint) -> Packed:
 def _shards_of_moments(state: TrainState, saved: Packed) -> Iterator[tuple[str, Shard]]:
     """A new optimizer has no state to show them, but what has its parameter's shape is sharded as that is."""
     for objective in state.objectives:
-        for optimizer, own in zip(objective.optimizers, _saved_optimizers(saved, objective)):
+        for optimizer, own in zip(objective.optimizers, saved_for(objective, "optimizer", saved)):
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             for number, moments in own["state"].items():
                 if shard := shard_of(parameters[number]):
                     names = [slot.name for slot in moments.values() if isinstance(slot, Slot)]
                     yield from ((name, shard) for name in names if saved.tensors[name].shape == shard.shape)
-
-
-def _saved_optimizers(saved: Packed, objective: Objective) -> list[dict[str, Any]]:
-    own = saved.skeleton[objective.key("optimizer")]
-    return own if isinstance(own, list) else [own]
-
-
-def _optimizer_names(state: TrainState) -> str:
-    named = {own.name: own.optimizer_name for own in state.objectives}
-    return named.get(None) or ", ".join(f"{named[name]} for {name}" for name in sorted(named, key=str))
-
-
-def _misfit(checkpoint: Checkpoint, state: TrainState) -> str | None:
-    """Why a checkpoint does not belong to this model and optimizer."""
-    saved = {n.removeprefix(MODEL): t.shape for n, t in checkpoint.state.tensors.items() if n.startswith(MODEL)}
-    for name, parameter in state.weights.parameters.items():
-        if saved.get(name) != parameter.shape:
-            found = tuple(saved[name]) if name in saved else "absent"
-            return f"{name} is {tuple(parameter.shape)} in the model and {found} in the checkpoint"
-    if extra := saved.keys() - state.weights.shared().keys():
-        return f"the model has no {min(extra)}"
-    if checkpoint.kept["optimizer"] != (optimizer := _optimizer_names(state)):
-        return f"it holds the state of {checkpoint.kept['optimizer']}, and the optimizer is {optimizer}"
-    for objective in state.objectives:
-        groups = [group for own in _saved_optimizers(checkpoint.state, objective) for group in own["param_groups"]]
-        if [len(own["params"]) for own in groups] != [len(own["params"]) for own in objective.parameter_groups]:
-            return "its optimizer holds other parameters"
-    return None
 
 
 def _load_private_buffers(model: torch.nn.Module, rest: dict[str, torch.Tensor], device: torch.device) -> None:

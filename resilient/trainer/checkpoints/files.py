@@ -14,6 +14,7 @@ in a file of frozen/ for each shard. A checkpoint with nothing to leave out is w
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,10 +27,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from resilient.errors import InputError
+from resilient.forms import COUNT, mismatch, parse_json
 from resilient.guard.state.registry import MODEL
 from resilient.packing import Packed, from_json, to_json
+from resilient.run_folder import read_plain_file
 from resilient.storage import checksum, publish, write_chunks, write_tensors
-from resilient.trainer.checkpoints import frozen
+from resilient.trainer.checkpoints import frozen, validity
 from resilient.trainer.checkpoints.split import Split, whole
 
 FORMAT = 2
@@ -50,6 +53,7 @@ class Checkpoint:
     score: float | None = None
     trusted: bool = False
     frozen: frozenset[str] = frozenset()  # the names of the model's tensors that are written apart
+    folder: Path | None = None  # that it was read from
 
     def frozen_tensors(self) -> dict[str, torch.Tensor]:
         return {name: whole(self.state.tensors[MODEL + name]) for name in self.frozen}
@@ -93,7 +97,7 @@ def folder_of(run: Path, step: int, prefix: str = "") -> Path:
 def steps_in(run: Path, prefix: str = "") -> list[int]:
     """Newest first."""
     names = [path.name.removeprefix(f"{prefix}checkpoint-") for path in run.glob(f"{prefix}checkpoint-*")]
-    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+    return sorted((int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name)), reverse=True)
 
 
 def _sealed(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +154,13 @@ def write(checkpoint: Checkpoint, folder: Path, later_shards: Callable[[], list[
         delete(replaced)
 
 
+def undo_replacements(run: Path) -> None:
+    """A kill in `write` may have left a checkpoint under its hidden name, before the new one took its place."""
+    for replaced in run.glob(".checkpoint-*.partial-replaced"):
+        if not (folder := run / replaced.name[1:].removesuffix(".partial-replaced")).exists():
+            replaced.rename(folder)
+
+
 def _shard_file(number: int) -> str:
     return f"shard-{number}.safetensors"
 
@@ -181,14 +192,21 @@ def is_trusted(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
+        manifest = parse_json(read_plain_file(folder / "manifest.json"))
     except (OSError, ValueError) as error:
         raise Damaged(f"{folder} is damaged: manifest.json cannot be read ({type(error).__name__})") from error
     if not isinstance(manifest, dict) or manifest != _sealed(manifest):
         raise Damaged(f"{folder} is damaged: manifest.json does not match its checksum")
+    _refuse(folder, mismatch(manifest, {"format": COUNT}, "manifest"))
     if manifest["format"] > FORMAT:
         raise InputError(f"{folder} has checkpoint format {manifest['format']}; upgrade resilient to read it")
+    _refuse(folder, mismatch(manifest, validity.MANIFEST, "manifest"))
     return manifest
+
+
+def _refuse(folder: Path, problem: str | None) -> None:
+    if problem:
+        raise Damaged(f"{folder} is damaged: {problem}")
 
 
 def read(folder: Path, other_run: Path | None = None, verify: slice = slice(None)) -> Checkpoint:
@@ -200,9 +218,13 @@ def read(folder: Path, other_run: Path | None = None, verify: slice = slice(None
     shard_files = [_shard_file(number) for number in range(len(manifest.get("shards", ())))]
     names = [*shard_files, "model.safetensors", "state.safetensors"]
     for name in ("state.json", *names[verify]):
-        if not (folder / name).is_file() or checksum(folder / name) != manifest["files"][name]:
+        if not (folder / name).is_file() or checksum(folder / name) != manifest["files"].get(name):
             raise Damaged(f"{folder} is damaged: {name} is missing or does not match its checksum")
-    record = from_json(json.loads((folder / "state.json").read_bytes()))
+    try:
+        record = from_json(parse_json((folder / "state.json").read_bytes()))
+    except ValueError as error:
+        raise Damaged(f"{folder} is damaged: state.json cannot be read ({error})") from error
+    _refuse(folder, mismatch(record, validity.RECORD, "state.json"))
     *shards, weights, tensors = (_map(folder / name, folder) for name in names)
     keys, digests, apart = record["keys"], frozen.named_in(manifest), set[str]()
     tensors |= {MODEL + name: weights[key] for key, name in keys.items() if key in weights}
@@ -212,20 +234,29 @@ def read(folder: Path, other_run: Path | None = None, verify: slice = slice(None
             own |= {MODEL + name: tensor for name, tensor in found.items()}
             apart |= found.keys()
     for name, dim in record.get("split_along", {}).items():
-        if not all(name in shard for shard in shards):
-            raise Damaged(f"{folder} is damaged: a shard lacks {name}")
+        _refuse(folder, validity.wrong_parts(name, dim, [shard.get(name) for shard in shards]))
         tensors[name] = Split(dim, [shard[name] for shard in shards])
     rest = {key: tensor for key, tensor in weights.items() if key not in keys}
     state = Packed(record["state"], tensors)
-    return Checkpoint(
-        manifest["step"], state, keys, rest, record["kept"], manifest["score"], is_trusted(folder), frozenset(apart)
-    )
+    step, kept = manifest["step"], record["kept"]
+    _refuse(folder, validity.wrong_contents(state, keys, kept, step))
+    return Checkpoint(step, state, keys, rest, kept, manifest["score"], is_trusted(folder), frozenset(apart), folder)
+
+
+def map_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Raises OSError, or ValueError for what is no safetensors file."""
+    if not path.is_file():
+        raise FileNotFoundError(path)
+    try:
+        return load_file(path)
+    except (SafetensorError, TypeError, OverflowError) as error:  # torch refuses some shapes that the format allows
+        raise ValueError(error) from error
 
 
 def _map(path: Path, folder: Path) -> dict[str, Any]:
     try:
-        return load_file(path)
-    except (FileNotFoundError, SafetensorError) as error:
+        return map_tensors(path)
+    except (FileNotFoundError, ValueError) as error:
         raise Damaged(f"{folder} is damaged: {path.name} is missing or cannot be read") from error
 
 

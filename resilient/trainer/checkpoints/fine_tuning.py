@@ -13,9 +13,10 @@ from torch import nn
 
 from resilient.errors import InputError
 from resilient.recipe import Recipe
-from resilient.run_folder import read_json, run_of
+from resilient.run_folder import read_json, read_recipe, run_of
 from resilient.trainer.checkpoints import files
-from resilient.trainer.checkpoints.weights import Tensors, read_file, read_weights
+from resilient.trainer.checkpoints.export import LAST
+from resilient.trainer.checkpoints.weights import Tensors, frozen_of, read_file, read_weights
 from resilient.trainer.settings import Settings
 
 log = logging.getLogger("resilient")
@@ -50,8 +51,8 @@ def find_start(settings: Settings, folder: Path) -> Start:
             return Start()
         if not (source := Path(typed).expanduser()).exists():
             raise InputError(f"init_from={typed} does not exist")
-        return Start(typed, read_json(run_of(source) / "recipe.json").get("metadata"), is_new=True)
-    record = read_json(continued / "recipe.json")
+        return Start(typed, read_recipe(run_of(source)).get("metadata"), is_new=True)
+    record = read_recipe(continued)
     if typed is not None and record.get("init_from") is None:
         raise InputError(
             f"init_from starts a new run, but this command resumes {continued}, which began without it; "
@@ -62,7 +63,10 @@ def find_start(settings: Settings, folder: Path) -> Start:
 
 def take_weights(recipe: Recipe, typed: str) -> None:
     """Load into the recipe's model what fits, and list the rest."""
-    weights: Mapping[str, Any] = _unwrapped(_read(Path(typed).expanduser()), recipe.model)
+    weights: Mapping[str, Any] = _unwrapped(read_source(Path(typed).expanduser()), recipe.model)
+    for key, tensor in weights.items():
+        if tensor.is_meta:
+            raise InputError(f"init_from={typed} is broken: {key} was saved without its values, from the meta device")
     if recipe.adapt:
         weights = recipe.adapt(dict(weights))
     own = {key: t for key, t in recipe.model.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
@@ -81,6 +85,8 @@ def take_weights(recipe: Recipe, typed: str) -> None:
     if not any(isinstance(own[key], nn.Parameter) for key in fitting):
         raise InputError(f"no weight of init_from={typed} fits the model; {'; '.join(lines)}")
     for key, tensor in fitting.items():
+        if (tensor.layout, tensor.is_quantized) != (own[key].layout, own[key].is_quantized):
+            raise InputError(f"init_from={typed} holds {key} in another layout than the model, such as a sparse one")
         if isinstance(own[key], nn.Parameter) and tensor.isnan().any():
             raise InputError(f"init_from={typed} is broken: {key} holds NaN")
     recipe.model.load_state_dict(fitting, strict=False)
@@ -90,11 +96,12 @@ def take_weights(recipe: Recipe, typed: str) -> None:
         log.debug("All that was not loaded: %s", misfits)
 
 
-def _read(source: Path) -> Tensors:
-    if source.name == "model.safetensors" and read_json(source.parent / "manifest.json").get("shards"):
-        return read_weights(source.parent, "model")  # the file holds only what was not sharded
+def read_source(source: Path) -> Tensors:
+    if source.name == "model.safetensors" and read_json(source.parent / "manifest.json").get("format") == 2:
+        return read_weights(source.parent, "model")  # the file lacks what is sharded or frozen
     if source.is_file():
-        return read_file(source)
+        is_export = source.stem in ("best", "ema", LAST) and source.parent.name == "final"
+        return (frozen_of(source.parent) if is_export else {}) | read_file(source)
     if source.name == "final" and (source / "ema.safetensors").exists():
         return read_weights(source.parent)
     if (source / "model.safetensors").exists() and not (source / "manifest.json").exists():

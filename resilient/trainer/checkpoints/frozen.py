@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
+from resilient.forms import mismatch
 from resilient.run_folder import read_json
 from resilient.storage import checksum, checksum_of_tensors, publish, write_tensors
+from resilient.trainer.checkpoints.validity import NAMES_FROZEN
 
 FOLDER = "frozen"
 RECORD = "frozen.json"  # in final/
@@ -61,9 +63,11 @@ def prune(run: Path) -> None:
     if not (paths := list((run / FOLDER).glob("*.safetensors"))):
         return
     records = [read_json(path) for name in ("manifest.json", RECORD) for path in run.glob(f"*/{name}")]
+    if not all(record and not mismatch(record, NAMES_FROZEN) for record in records):
+        return  # there is no telling which files a damaged record needs
     named = [digest for record in records for digest in named_in(record)]
     for path in paths:
-        if all(records) and CHECKSUM.fullmatch(path.stem) and path.stem not in named:
+        if CHECKSUM.fullmatch(path.stem) and path.stem not in named:
             with suppress(OSError):
                 path.unlink()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from resilient.errors import InputError
 from resilient.recipe import Recipe
-from resilient.run_folder import read_json
+from resilient.run_folder import read_recipe
 
 
 def meaning_of(recipe: Recipe) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def meaning_of(recipe: Recipe) -> dict[str, Any]:
 
 def changes(now: Mapping[str, Any], kept: Mapping[str, Any], run: Path) -> list[str]:
     """`kept` is the checkpoint's. One that holds no meaning is judged by the keys that its run's metadata has."""
-    metadata = read_json(run / "recipe.json").get("metadata") or {}
+    metadata = read_recipe(run).get("metadata") or {}
     saved = kept.get("meaning", {})
     found: list[str] = []
     for key, value in now.items():

@@ -43,7 +43,7 @@ class Origin:
 
         In doubt the answer is yes, because a wrong no throws the run's progress away.
         """
-        if kept["origin"] is None:
+        if kept.get("origin") is None:
             return False
         before, weights = Path(kept["origin"]), kept.get("origin_weights")
         if self.path == before or self.typed == kept.get("origin_as_typed"):

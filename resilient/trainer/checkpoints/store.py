@@ -51,6 +51,7 @@ class CheckpointStore:
         self.writers.on_first(self._take_stock)
 
     def _take_stock(self) -> None:
+        files.undo_replacements(self.run)
         for leftover in self.run.glob(".*.partial*"):
             files.delete(leftover)
         elsewhere.bring_back(self.run)

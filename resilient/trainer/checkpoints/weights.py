@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from resilient.errors import InputError
 from resilient.run_folder import read_json
@@ -26,7 +24,7 @@ def read_weights(source: Path, which: str | None = None) -> Tensors:
         name = which or ("best" if (final / "best.safetensors").exists() else "ema")
         if name == "model" and (final / f"{LAST}.safetensors").exists():
             name = LAST
-        return _frozen_of(final) | read_file(final / f"{name}.safetensors")
+        return frozen_of(final) | read_file(final / f"{name}.safetensors")
     if which == "best":
         raise InputError(f"{source} is no finished run, so it has no best weights; name one of its checkpoints")
     if (source / "manifest.json").exists():
@@ -42,7 +40,8 @@ def read_weights(source: Path, which: str | None = None) -> Tensors:
     raise InputError(f"{source} holds no weights yet")
 
 
-def _frozen_of(final: Path) -> Tensors:
+def frozen_of(final: Path) -> Tensors:
+    """The weights that the files of a final/ leave out."""
     if not (path := final / frozen.RECORD).exists():
         return {}
     record = read_json(path)
@@ -56,9 +55,9 @@ def _frozen_of(final: Path) -> Tensors:
 def read_file(path: Path) -> Tensors:
     """A safetensors file, or one that `torch.save` wrote."""
     try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        if path.suffix == ".safetensors":
+        return files.map_tensors(path)
+    except (OSError, ValueError) as error:
+        if path.suffix == ".safetensors" or not path.is_file():
             raise InputError(f"{path} is missing or damaged") from error
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)

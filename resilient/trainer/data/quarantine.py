@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 from resilient.errors import InputError
+from resilient.forms import COUNT, TEXT, maybe, mismatch
 from resilient.storage import optional_write, read_rows, replace_text
 
 COLUMNS = ["index", "name", "step", "position", "reason"]
+EVIDENCE = {"index": COUNT, "position": COUNT, "kind?": TEXT, "fingerprint?": maybe(TEXT)}
 FORMULA_STARTS = ("=", "+", "-", "@", "'")
 # It cannot be read; it kills or hangs the process that reads it; or it is read, and holds something wrong.
 Kind = Literal["unreadable", "fatal", "content"]
@@ -55,19 +57,22 @@ def as_tsv(rows: Iterable[Iterable[object]]) -> str:
 
 
 def read_entries(path: Path) -> list[Entry]:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a plain file")
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
     lines, entries = text.splitlines(), []
     for number, line in enumerate(lines, 1):
-        cells = [cell.removeprefix("'") for cell in next(csv.reader([line], delimiter="\t"), [])]
-        if not any(cells) or cells == COLUMNS:
-            continue
         try:
+            cells = [cell.removeprefix("'") for cell in next(csv.reader([line], delimiter="\t"), [])]
+            if not any(cells) or cells == COLUMNS:
+                continue
             index, name, step, position, reason = cells
             entries.append(Entry(int(index), name, int(step), int(position), reason))
-        except ValueError:
+        except (ValueError, csv.Error):
             if number < len(lines) or text.endswith("\n"):  # else a kill has cut the last line short
                 raise InputError(f"{path}, line {number}: expected {', '.join(COLUMNS)}, between tabs") from None
-    evidence = {(row.get("index"), row.get("position")): row for row in read_rows(_evidence_path(path))}
+    rows = (row for row in read_rows(_evidence_path(path)) if not mismatch(row, EVIDENCE))
+    evidence = {(row["index"], row["position"]): row for row in rows}
     for number, entry in enumerate(entries):
         if row := evidence.get((entry.index, entry.position)):
             entries[number] = replace(entry, kind=row.get("kind", "content"), fingerprint=row.get("fingerprint"))
