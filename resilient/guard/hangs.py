@@ -130,13 +130,18 @@ class HangWatch:
         earlier, self._bytes = self._bytes, _bytes_moved()
         return self._bytes - earlier > BUSY_BYTES or (busy and (moved or self._ranks.device.type == "cpu"))
 
+    def _statuses(self) -> list[Status]:
+        """In two requests, unless a rank has yet to put its first one into the store."""
+        store, keys = self._ranks.store, [f"{self._key}/{rank}" for rank in range(self._ranks.size)]
+        present = keys if store.check(keys) else [key for key in keys if store.check([key])]
+        found = dict(zip(present, store.multi_get(present)))
+        return [Status(*json.loads(found.get(key, "[]"))) for key in keys]
+
     def _look_for_absent_ranks(self) -> None:
         own = self._status
         absent: list[int] = []
         slow: list[int] = []
-        for rank in range(self._ranks.size):
-            key = f"{self._key}/{rank}"
-            status = Status(*json.loads(self._ranks.store.get(key))) if self._ranks.store.check([key]) else Status()
+        for rank, status in enumerate(self._statuses()):
             before, worked_at = self._peers.get(rank, (status, 0))
             worked_at = self._waited if status.work != before.work else worked_at
             self._peers[rank] = status, worked_at

@@ -109,7 +109,12 @@ class Ranks:
         return values
 
     def share(self, value: T, source: int = 0) -> T:
-        return self.gather(value if self.rank == source else None)[source]  # type: ignore[return-value]
+        """The value of `source`. As in `gather`, no rank goes on until all have come."""
+        values = [value]
+        with self.patiently():
+            self.call(dist.all_reduce, torch.zeros(1, device=self.device), group=self.group)
+            self.call(dist.broadcast_object_list, values, group=self.group, group_src=source)
+        return values[0]
 
     def all_came(self, key: str) -> bool:
         """Whether every rank calls this within a moment. Those that call it get the same answer, and no other waits.

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
+import xxhash
 
 from resilient.guard.ranks import Ranks
 from resilient.guard.state.checksums import checksums, count, count_non_finite, non_finite
@@ -36,7 +37,7 @@ class ReplicaCheck:
     def inspect(self, failing: bool, failed_update: str | None, trusted: TrustedTensor) -> Damage | None:
         """Collective. `failing` says that a step has just failed, which makes a new -inf in a buffer suspect."""
         buffers = self.weights.buffers
-        reports = self.ranks.gather(self._look(failing, failed_update))
+        reports = self._compare(self._look(failing, failed_update))
         buffers.reclassify(set(), set().union(*(report.reshaped for report in reports)))
         sums = [{n: s for n, s in report.sums.items() if n not in buffers.private} for report in reports]
         sound = [rank for rank, report in enumerate(reports) if not report.broken]
@@ -57,6 +58,12 @@ class ReplicaCheck:
             return self._judge(differing[0], [own[differing[0]] for own in sums], trusted)
         self._agreed = {name: sums[0][name] for name in compared}
         return None
+
+    def _compare(self, own: Inspection) -> list[Inspection]:
+        """Each rank's report. If a digest shows that all are sound and alike, just one, and no checksum is sent."""
+        digest = None if own.broken or own.reshaped else xxhash.xxh3_64_intdigest(repr(own.sums).encode())
+        digests = set(self.ranks.gather(digest))
+        return [own] if len(digests) == 1 and None not in digests else self.ranks.gather(own)
 
     def _look(self, failing: bool, failed_update: str | None) -> Inspection:
         weights, shared = self.weights, self.weights.shared()
