@@ -8,16 +8,18 @@ On the CPU the clock is the process's CPU time, and on a GPU it is the wall's.
 from __future__ import annotations
 
 import argparse
-import logging
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from bench import hosts
+from bench.comparison import positive
 from bench.ranks import CUDA, spread, synchronize, table
 
 from resilient import protect
@@ -65,16 +67,8 @@ def language_model(width: int) -> Any:
 
 
 def with_transformers(model: Any, rows: list, size: int, folder: str, after_step: Start) -> tuple[Any, Start]:
-    class HandOver(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            after_step()
-
-    arguments = transformers.TrainingArguments(
-        folder, num_train_epochs=1, per_device_train_batch_size=size, logging_steps=10, save_strategy="no",
-        report_to=[], disable_tqdm=True, use_cpu=not CUDA,
-    )  # fmt: skip
-    trainer = transformers.Trainer(model=model, args=arguments, train_dataset=rows, callbacks=[HandOver()])
-    trainer.remove_callback(transformers.PrinterCallback)
+    arguments = hosts.training_arguments(folder, size, num_train_epochs=1, logging_steps=10, save_strategy="no")
+    trainer = hosts.transformers_trainer(model, None, after_step, args=arguments, train_dataset=rows)
     return trainer, trainer.train
 
 
@@ -85,30 +79,18 @@ def with_lora(model: Any, *arguments: Any) -> tuple[Any, Start]:
 
 
 def with_lightning(model: Any, rows: list, size: int, folder: str, after_step: Start) -> tuple[Any, Start]:
-    import lightning
+    def logged_loss(module: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        module.log("loss", loss := model(**batch).loss, on_epoch=True)
+        return loss
 
-    class Module(lightning.LightningModule):
-        def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-            self.log("loss", loss := self.model(**batch).loss, on_epoch=True)
-            return loss
-
-        def on_train_batch_end(self, *_: Any) -> None:
-            after_step()
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.AdamW(self.parameters(), 5e-5, fused=True)
-
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    module = Module()
-    module.model = model
-    trainer = lightning.Trainer(
-        default_root_dir=folder, max_epochs=1, devices=1, gradient_clip_val=1.0, logger=False,
-        enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
-    )  # fmt: skip
+    optimizer = partial(torch.optim.AdamW, [*model.parameters()], 5e-5, fused=True)
+    module = hosts.lightning_module(model, logged_loss, optimizer, after_step)
+    trainer = hosts.lightning_trainer(folder, max_epochs=1, devices=1, enable_checkpointing=False)
     return trainer, lambda: trainer.fit(module, torch.utils.data.DataLoader(rows, size))
 
 
 HOSTS = {"transformers": with_transformers, "transformers-lora": with_lora, "lightning": with_lightning}
+TITLES = {"transformers": "transformers", "transformers-lora": "transformers with LoRA", "lightning": "Lightning"}
 
 
 def measure(host: str, arguments: argparse.Namespace) -> list[list[float]]:
@@ -129,15 +111,16 @@ def measure(host: str, arguments: argparse.Namespace) -> list[list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=[*HOSTS])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--width", type=int, default=192)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=4)
     arguments = parser.parse_args()
-    table(["Host", "Stock step, ms", "Protected / stock"], header=True)
+    table(["Trainer", "Stock step, ms", "Protected / stock"], header=True)
     for host in arguments.hosts:
         rounds = measure(host, arguments)
-        table([host, spread([1000 * stock for stock, _ in rounds], 1), spread([b / a for a, b in rounds])])
+        stock_ms, ratios = [1000 * stock for stock, _ in rounds], [protected / stock for stock, protected in rounds]
+        table([TITLES[host], spread(stock_ms, 1), spread(ratios)])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The same faults, on two ranks, put to plain Accelerate, Lightning, the transformers Trainer and this project.
+"""The same faults, on two ranks, put to Accelerate, Lightning, the transformers Trainer and this project.
 
 A run survives when it exits with 0, and its held-out loss is within 1.10x of the same trainer's fault-free run.
+A trainer survives a kind of fault when all of its runs with that fault do.
 """
 
 from __future__ import annotations
@@ -8,70 +9,159 @@ from __future__ import annotations
 import argparse
 import math
 import statistics
+import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from bench.contenders import NAMES, Trial, train
-from bench.ranks import preload, table
-from bench.workloads import held_out_loss
+import torch
+from bench import workloads
+from bench.comparison import positive
+from bench.contenders import NAMES, TITLES, Trial, preload_contenders, train
+from bench.ranks import table
 from safetensors.torch import load_file
 
 from resilient.faults import Faults
+from resilient.storage import RowLog, read_rows
 
-STEPS, STRIKE, TOLERANCE = 200, 90, 1.10
-ON_EVERY_RANK = {"nan_samples": [1234], "unreadable_samples": [1234], "wrecked_update": [STRIKE]}
-ON_ONE_RANK = [
-    "nan_gradient",
-    "oom_forward",
-    "oom_backward",
-    "nan_weight",
-    "drifted_weight",
-    "killed_rank",
-    "hung_rank",
-]
+STEPS, STRIKE, BAD_SAMPLE, TOLERANCE = 200, 90, 1234, 1.10
 
 
-def outcome(name: str, trial: Trial) -> tuple[float, int]:
-    """The held-out loss, infinite for a run that failed, and the updates that were made twice."""
+@dataclass(frozen=True)
+class Row:
+    title: str
+    fault: str  # a key of Faults
+    when: int = STRIKE
+    ranks: tuple[int, ...] = (0, 1)  # that it is put to in turn; just one for a fault that is not a rank's own
+    batch_norm: bool = True  # a row without it repeats a kind, so it is not counted
+
+
+ROWS = {
+    "nan_samples": Row("A NaN sample", "nan_samples", BAD_SAMPLE, (0,)),
+    "unreadable_samples": Row("An unreadable sample", "unreadable_samples", BAD_SAMPLE, (0,)),
+    "wrecked_update": Row("A wrecked update", "wrecked_update", ranks=(0,)),
+    "nan_gradient": Row("A NaN gradient", "nan_gradient"),
+    "nan_weight": Row("A NaN weight", "nan_weight"),
+    "oom_forward": Row("Out of memory in forward", "oom_forward"),
+    "oom_backward": Row("Out of memory in backward", "oom_backward"),
+    "drifted_weight": Row("A weight that drifts on one rank", "drifted_weight"),
+    "killed_rank": Row("A killed rank", "killed_rank"),
+    "hung_rank": Row("A hung rank", "hung_rank"),
+    "nan_samples_without_batch_norm": Row("A NaN sample, without BatchNorm", "nan_samples", BAD_SAMPLE, (0,), False),
+}
+
+
+class Run(NamedTuple):
+    contender: str
+    seed: int
+    batch_norm: bool = True
+    fault: str | None = None
+    when: int = 0
+    rank: int = 0
+
+
+class Outcome(NamedTuple):
+    loss: float | None  # on held-out data; None if the run failed, or the loss is not finite
+    lost_steps: int
+    restarts: int
+
+
+def perform(run: Run, timeout_s: float) -> Outcome:
+    faults = Faults(run.rank, **{run.fault: [run.when]}) if run.fault else Faults()
     with tempfile.TemporaryDirectory() as folder:
-        trial = replace(trial, folder=Path(folder, "run"))
-        loss = held_out_loss(load_file(trial.folder / "final/model.safetensors")) if train(name, trial) else math.inf
-        return loss if math.isfinite(loss) else math.inf, len(trial.update_times()) - STEPS
+        trial = Trial(
+            "mlp", Path(folder, "run"), STEPS, ranks=2, seed=run.seed, rate=1e-2, save_steps=25, hang_s=timeout_s,
+            faults=faults, batch_norm=run.batch_norm,
+        )  # fmt: skip
+        loss = held_out_loss(trial) if train(run.contender, trial) else math.inf
+        if not math.isfinite(loss):
+            return Outcome(None, STEPS, trial.restarts())
+        return Outcome(loss, trial.lost_steps() if run.fault else 0, trial.restarts())
 
 
-def cell(results: list[tuple[float, int]]) -> str:
-    ratio, lost = statistics.median(r for r, _ in results), [n for r, n in results if r <= TOLERANCE]
-    text = f"{len(lost)}/{len(results)}, " + (f"{ratio:.2f}x" if math.isfinite(ratio) else "no model")
-    return f"{text}, {statistics.median(lost):.0f} lost" if lost else text
+@torch.no_grad()
+def held_out_loss(trial: Trial) -> float:
+    model = trial.recipe().model.eval()
+    model.load_state_dict(load_file(trial.folder / "final/model.safetensors"))
+    return workloads.squared_error(model, workloads.waves(16384, 2)).item()
+
+
+class Results:
+    """Owns the outcome of each run. A run is performed when it is first asked for, unless the file has it."""
+
+    def __init__(self, path: Path | None, timeout_s: float) -> None:
+        self._timeout_s, self._log = timeout_s, RowLog(path) if path else None
+        rows = read_rows(path) if path else []
+        self._known = {Run(**row["run"]): Outcome(**row["outcome"]) for row in rows if row["timeout_s"] == timeout_s}
+
+    def of(self, run: Run) -> Outcome:
+        if run not in self._known:
+            self._known[run] = outcome = perform(run, self._timeout_s)
+            if self._log:
+                self._log.append({"run": run._asdict(), "timeout_s": self._timeout_s, "outcome": outcome._asdict()})
+        return self._known[run]
+
+
+def cell(outcome_of: Callable[[Run], Outcome], contender: str, row: Row, seeds: int) -> tuple[str, bool]:
+    """The text, and whether every run survived."""
+    ratios, lost = [], []
+    for seed in range(seeds):
+        reference = fault_free_loss(outcome_of, Run(contender, seed, row.batch_norm))
+        for rank in row.ranks:
+            outcome = outcome_of(Run(contender, seed, row.batch_norm, row.fault, row.when, rank))
+            if outcome.loss is not None:
+                ratios.append(outcome.loss / reference)
+                if ratios[-1] <= TOLERANCE:
+                    lost.append(outcome.lost_steps)
+    runs = seeds * len(row.ranks)
+    parts = [f"{len(lost)}/{runs}"]
+    if ratios:
+        ratio = statistics.median(ratios)
+        parts.append(f"{ratio:.2f}x" if ratio < 100 else f"{float(f'{ratio:.2g}'):,.0f}x")
+    if lost:
+        parts.append(f"{statistics.median(lost):g} lost")
+    return ", ".join(parts), len(lost) == runs
+
+
+def fault_free_loss(outcome_of: Callable[[Run], Outcome], run: Run) -> float:
+    if (loss := outcome_of(run).loss) is None:
+        sys.exit(f"{run.contender} gave no model on seed {run.seed} without any fault, so nothing can be compared")
+    return loss
+
+
+def print_table(outcome_of: Callable[[Run], Outcome], names: Sequence[str], rows: Sequence[Row], seeds: int) -> None:
+    def survived(row: Row) -> list[bool]:
+        texts, verdicts = zip(*(cell(outcome_of, name, row, seeds) for name in names))
+        table([row.title, *texts])
+        return [*verdicts]
+
+    table(["Fault", *(TITLES[name] for name in names)], header=True)
+    clean = [[fault_free_loss(outcome_of, Run(name, seed)) for seed in range(seeds)] for name in names]
+    table(["None: the held-out loss", *(f"{statistics.median(losses):.3f}" for losses in clean)])
+    if kinds := [survived(row) for row in rows if row.batch_norm]:
+        table(["**Kinds survived**", *(f"**{sum(column)} of {len(kinds)}**" for column in zip(*kinds))])
+    for row in rows:
+        if not row.batch_norm:
+            survived(row)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", nargs="+", default=[*ON_EVERY_RANK, *ON_ONE_RANK])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", nargs="+", default=[*ROWS], choices=ROWS)
     parser.add_argument("--contenders", nargs="+", default=NAMES, choices=NAMES)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=positive, default=3)
+    parser.add_argument("--timeout", type=positive, default=15, help="seconds until a rank counts as hung; default: 15")
+    parser.add_argument(
+        "--results", type=Path, help="a file to append each run to; runs that it already holds are not made again"
+    )
     arguments = parser.parse_args()
-    preload("lightning", "transformers.trainer", "bench.contenders")
-    trials = [
-        Trial("mlp", Path(), STEPS, 2, seed, rate=1e-2, save_steps=25, hang_s=6) for seed in range(arguments.seeds)
-    ]
-    clean = {name: [outcome(name, trial)[0] for trial in trials] for name in arguments.contenders}
-    table(["Fault", *arguments.contenders], header=True)
-    table(["none: held-out loss", *(f"{statistics.median(losses):.3f}" for losses in clean.values())])
-    for fault in arguments.faults:
-        when, ranks = ON_EVERY_RANK.get(fault, [STRIKE]), [0] if fault in ON_EVERY_RANK else [0, 1]
-        cells = []
-        for name in arguments.contenders:
-            runs = [
-                (replace(t, faults=Faults(rank, **{fault: when})), c)
-                for t, c in zip(trials, clean[name])
-                for rank in ranks
-            ]
-            cells.append(
-                cell([((result := outcome(name, trial))[0] / reference, result[1]) for trial, reference in runs])
-            )
-        table([fault, *cells])
+    if arguments.results:
+        arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    preload_contenders(arguments.contenders)
+    results = Results(arguments.results, arguments.timeout)
+    print_table(results.of, arguments.contenders, [ROWS[name] for name in arguments.faults], arguments.seeds)
 
 
 if __name__ == "__main__":

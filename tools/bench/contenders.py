@@ -1,17 +1,18 @@
 """The same training in plain Accelerate, Lightning, the transformers Trainer and this project.
 
 Each has fused AdamW, a cosine schedule, norm clipping, an EMA, and checkpoints that it resumes after a restart.
+The peers skip an update whose gradient is not finite. With `+protect`, the guard takes over that skip and the EMA.
 """
 
 from __future__ import annotations
 
-import contextlib
-import io
 import logging
 import os
 import time
 import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,20 +24,33 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, RandomSampler
 
-from bench import workloads
-from bench.ranks import CUDA, DEVICE, on_ranks
+from bench import hosts, workloads
+from bench.ranks import CUDA, DEVICE, on_ranks, preload
 from bench.turns import Turns
-from resilient import Recipe, factory
+from resilient import Recipe, factory, protect
 from resilient.faults import Faults, inject
 from resilient.guard.losses import read_loss
+from resilient.guard.ranks import _stop_gloo_preempting
 from resilient.guard.shards import local
 from resilient.options import parse
 from resilient.trainer.launch.agent import launch
 from resilient.trainer.schedule import rate_factor
-from resilient.trainer.settings import Job, Settings
+from resilient.trainer.settings import Job, Settings, TrainerRecovery
 
-NAMES = ("accelerate", "lightning", "transformers", "resilient")
-DECAY, WARMUP, RESTARTS = 0.95, 10, 3
+TITLES = {
+    "accelerate": "Accelerate",
+    "lightning": "Lightning",
+    "transformers": "Trainer",
+    "lightning+protect": "Lightning with `protect`",
+    "transformers+protect": "Trainer with `protect`",
+    "resilient": "resilient",
+}
+NAMES = tuple(TITLES)
+DECAY, WARMUP, RESTARTS = 0.95, 10, TrainerRecovery.max_restarts
+LIBRARIES = {
+    "lightning": ["lightning", "resilient.integrations.lightning"],
+    "transformers": ["transformers.trainer", "resilient.integrations.transformers"],
+}
 
 
 @dataclass(frozen=True)
@@ -53,36 +67,61 @@ class Trial:
     options: dict[str, Any] = field(default_factory=dict)  # of the workload
     batch: int | None = None
     turns: Turns | None = None
+    batch_norm: bool = True  # False takes the workload's BatchNorm layers out
 
     @property
     def batch_size(self) -> int:
         return self.batch or workloads.BATCH[self.workload]
 
+    def recipe(self) -> Recipe:
+        recipe = workloads.build(self.workload, **self.options)
+        for name, module in [*recipe.model.named_modules()]:
+            if isinstance(module, nn.BatchNorm1d) and not self.batch_norm:
+                recipe.model.set_submodule(name, nn.Identity())
+        return recipe
+
     def update_times(self) -> list[float]:
         """When each update ended, in this and every restarted process."""
-        path = self.folder / "updates.txt"
-        return [float(line) for line in path.read_text().split()] if path.exists() else []
+        return [float(line.split()[0]) for line in self._lines("updates.txt")]
+
+    def lost_steps(self) -> int:
+        """Of a finished run with faults: the updates that were undone, and the steps that made no update."""
+        lines = self._lines("updates.txt")
+        kept = int(lines[-1].split()[1])
+        return (len(lines) - kept) + (self.steps - kept)
+
+    def restarts(self) -> int:
+        return len(self._lines("starts.txt")) - 1
+
+    def _lines(self, name: str) -> list[str]:
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
 
 
 def observed_recipe(trial: Trial) -> Recipe:
-    """The workload with its faults, and a hook that times the updates of whichever trainer runs it."""
+    """The workload with its faults, and a hook that times and counts the updates of whichever trainer runs it."""
     torch.manual_seed(trial.seed)
-    recipe, step = workloads.build(trial.workload, **trial.options), [0]
-    log = (trial.folder / "updates.txt").open("a", buffering=1) if os.environ.get("RANK", "0") == "0" else None
+    recipe, step, log, faulty = trial.recipe(), [0], None, bool(trial.faults.planned())
+    if os.environ.get("RANK", "0") == "0":
+        with (trial.folder / "starts.txt").open("a") as starts:
+            print(time.time(), file=starts)
+        log = (trial.folder / "updates.txt").open("a", buffering=1)
 
     def after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if type(optimizer) is torch.optim.AdamW:
-            if trial.faults.planned():
-                step[0] = int(next(iter(optimizer.state.values()))["step"])
-            if log:
-                print(time.time(), file=log)
-            if trial.turns:
-                trial.turns.after_update()
+        if type(optimizer) is not torch.optim.AdamW:
+            return
+        if faulty:
+            first = optimizer.param_groups[0]["params"][0]
+            if first.grad is None:  # a peer's skip
+                return
+            step[0] = int(optimizer.state[first]["step"])
+        if log:
+            print(time.time(), step[0], file=log)
+        if trial.turns:
+            trial.turns.after_update()
 
     register_optimizer_step_post_hook(after_update)
-    return (
-        inject(trial.faults, trial.steps, trial.folder, recipe, lambda: step[0]) if trial.faults.planned() else recipe
-    )
+    return inject(trial.faults, trial.steps, trial.folder, recipe, lambda: step[0]) if faulty else recipe
 
 
 def optimise(model: nn.Module, trial: Trial) -> tuple[Any, Any]:
@@ -132,8 +171,8 @@ def with_accelerate(trial: Trial) -> None:
         accelerator.load_state(str(saved[-1]))
     for step, batch in zip(range(scheduler.last_epoch + 1, trial.steps + 1), loader):
         accelerator.backward(scalar(recipe.loss(model, batch)))
-        accelerator.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        if accelerator.clip_grad_norm_(model.parameters(), hosts.MAX_NORM).isfinite():
+            optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
         average.update()
@@ -142,84 +181,76 @@ def with_accelerate(trial: Trial) -> None:
     export(recipe.model, trial)
 
 
-def with_lightning(trial: Trial) -> None:
-    import lightning
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+def _averaging(model: nn.Module, protected: bool) -> Callable[[], None]:
+    """What a peer does after each step. The guard keeps an EMA of its own."""
+    return (lambda: None) if protected else Average(model).update
+
+
+def with_lightning(trial: Trial, protected: bool = False) -> None:
+    from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.strategies import DDPStrategy
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    recipe, faulty = observed_recipe(trial), trial.save_steps <= trial.steps
+    recipe, saves = observed_recipe(trial), trial.save_steps <= trial.steps
+    model = recipe.model.to(DEVICE)
 
-    class Module(lightning.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = recipe.model
+    def optimizers() -> Any:
+        optimizer, scheduler = optimise(model, trial)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
-        def on_train_start(self) -> None:
-            self.average = Average(self.model)
-
-        def training_step(self, batch: Any, _: int) -> torch.Tensor:
-            loss = scalar(recipe.loss(self.model, batch))
-            if faulty:
-                self.log("loss", loss)
-            return loss
-
-        def on_train_batch_end(self, *_: Any) -> None:
-            self.average.update()
-
-        def configure_optimizers(self) -> Any:
-            optimizer, scheduler = optimise(self.model, trial)
-            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-    saver = ModelCheckpoint(trial.folder, every_n_train_steps=trial.save_steps, save_last=True)
-    trainer = lightning.Trainer(
-        accelerator=DEVICE, devices=trial.ranks, max_steps=trial.steps, gradient_clip_val=1.0, logger=False,
-        strategy=DDPStrategy(gradient_as_bucket_view=True) if trial.ranks > 1 else "auto",
-        callbacks=[saver, EarlyStopping("loss", patience=10**9, check_finite=True)] if faulty else [],
-        enable_checkpointing=faulty, enable_progress_bar=False, enable_model_summary=False,
+    module = hosts.lightning_module(
+        model, lambda _, batch: scalar(recipe.loss(model, batch)), optimizers, _averaging(model, protected),
+        skips=not protected,
     )  # fmt: skip
+    ddp = DDPStrategy(gradient_as_bucket_view=True, timeout=timedelta(seconds=trial.hang_s))
+    saver = ModelCheckpoint(trial.folder, every_n_train_steps=trial.save_steps, save_last=True)
+    trainer = hosts.lightning_trainer(
+        trial.folder, devices=trial.ranks, max_steps=trial.steps, strategy=ddp if trial.ranks > 1 else "auto",
+        callbacks=[saver] if saves else [], enable_checkpointing=saves,
+    )  # fmt: skip
+    if protected:
+        protect(trainer, ema_decay=DECAY)
     last = trial.folder / "last.ckpt"
     loader = DataLoader(recipe.train_data, trial.batch_size, shuffle=True, collate_fn=recipe.collate, drop_last=True)
-    trainer.fit(Module(), loader, ckpt_path=last if last.exists() else None)
-    export(recipe.model, trial)
+    trainer.fit(module, loader, ckpt_path=last if last.exists() else None)
+    export(model, trial)
 
 
-def with_transformers(trial: Trial) -> None:
-    import transformers
+def with_transformers(trial: Trial, protected: bool = False) -> None:
     from transformers.trainer_utils import get_last_checkpoint
 
-    transformers.logging.set_verbosity_error()
-    arguments = transformers.TrainingArguments(
-        str(trial.folder), max_steps=trial.steps, per_device_train_batch_size=trial.batch_size, max_grad_norm=1.0,
+    arguments = hosts.training_arguments(
+        trial.folder, trial.batch_size, max_steps=trial.steps, seed=trial.seed, logging_strategy="no",
         save_steps=trial.save_steps, save_strategy="steps" if trial.save_steps <= trial.steps else "no",
-        logging_strategy="no", logging_nan_inf_filter=True, report_to=[], disable_tqdm=True, use_cpu=not CUDA,
-        remove_unused_columns=False, ddp_find_unused_parameters=False, dataloader_drop_last=True, seed=trial.seed,
-        dataloader_pin_memory=CUDA,
+        remove_unused_columns=False, dataloader_drop_last=True, ddp_find_unused_parameters=False,
+        ddp_timeout=trial.hang_s,
     )  # fmt: skip
     recipe = observed_recipe(trial)
-    recipe.model.to(arguments.device)
-    average = Average(recipe.model)
-
-    class Trainer(transformers.Trainer):
-        def compute_loss(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> torch.Tensor:
-            return scalar(recipe.loss(model, inputs))
-
-    class Averaging(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            average.update()
-
-    trainer = Trainer(
-        recipe.model, arguments, recipe.collate or torch.utils.data.default_collate, recipe.train_data,
-        optimizers=optimise(recipe.model, trial), callbacks=[Averaging()],
+    model = recipe.model.to(arguments.device)
+    trainer = hosts.transformers_trainer(
+        model, lambda wrapped, batch: scalar(recipe.loss(wrapped, batch)), _averaging(model, protected),
+        skips=not protected, args=arguments, train_dataset=recipe.train_data, optimizers=optimise(model, trial),
+        data_collator=recipe.collate or torch.utils.data.default_collate,
     )  # fmt: skip
-    with contextlib.redirect_stdout(io.StringIO()):
-        trainer.train(resume_from_checkpoint=get_last_checkpoint(str(trial.folder)))
-    export(recipe.model, trial)
+    trainer.accelerator.ddp_handler.gradient_as_bucket_view = True  # the Trainer has no argument for it
+    if protected:
+        protect(trainer, ema_decay=DECAY)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(str(trial.folder)))
+    export(model, trial)
 
 
-def _quietly(name: str, trial: Trial) -> None:
+PEERS: dict[str, Callable[[Trial], None]] = {
+    "accelerate": with_accelerate,
+    "lightning": with_lightning,
+    "transformers": with_transformers,
+    "lightning+protect": partial(with_lightning, protected=True),
+    "transformers+protect": partial(with_transformers, protected=True),
+}
+
+
+def _run_peer(name: str, trial: Trial) -> None:
     warnings.simplefilter("ignore")
-    {"accelerate": with_accelerate, "lightning": with_lightning, "transformers": with_transformers}[name](trial)
+    _stop_gloo_preempting()  # as the guard does for itself
+    PEERS[name](trial)
 
 
 def _our_recipe(trial: Trial) -> Recipe:
@@ -238,6 +269,12 @@ def our_job(trial: Trial, clip: str = "zclip", **more: Any) -> Job:
     return Job(settings, trial.folder, DEVICE, partial(_our_recipe, trial), optimizer)
 
 
+def preload_contenders(names: Iterable[str]) -> None:
+    """All of them then start from forks of one process, which has imported what any of them needs."""
+    libraries = [module for name in names for module in LIBRARIES.get(name.partition("+")[0], [])]
+    preload(*libraries, "bench.contenders", "bench.frozen")
+
+
 def train(name: str, trial: Trial, clip: str = "zclip") -> bool:
     """Whether it ended with exit code 0."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -247,7 +284,12 @@ def train(name: str, trial: Trial, clip: str = "zclip") -> bool:
         return launch(our_job(trial, clip)) == 0
     try:
         on_ranks(
-            trial.ranks, _quietly, name, trial, restarts=RESTARTS * bool(trial.faults.planned()), timeout_s=trial.hang_s
+            trial.ranks,
+            _run_peer,
+            name,
+            trial,
+            restarts=RESTARTS * bool(trial.faults.planned()),
+            timeout_s=trial.hang_s,
         )
     except ChildFailedError:
         if not trial.faults.planned():

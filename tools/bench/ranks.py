@@ -10,6 +10,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ def preload(*modules: str) -> None:
     forkserver.PRELOAD.extend(modules)
     multiprocessing.set_forkserver_preload(forkserver.PRELOAD)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    paths = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]  # the server does not get our sys.path
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def _enter(store: str, timeout_s: float, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -49,7 +52,8 @@ def on_ranks(
     size: int, function: Callable[..., Any], *arguments: Any, restarts: int = 0, timeout_s: float = 600
 ) -> Any:
     """What the first rank returned."""
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     forkserver.start()
     with tempfile.TemporaryDirectory() as scratch:
         config = LaunchConfig(
