@@ -35,10 +35,10 @@ class Row:
     fault: str  # a key of Faults
     when: int = STRIKE
     ranks: tuple[int, ...] = (0, 1)  # that it is put to in turn; just one for a fault that is not a rank's own
-    batch_norm: bool = True  # a row without it repeats a kind, so it is not counted
+    batch_norm: bool = True
 
 
-ROWS = {
+KINDS = {
     "nan_samples": Row("A NaN sample", "nan_samples", BAD_SAMPLE, (0,)),
     "unreadable_samples": Row("An unreadable sample", "unreadable_samples", BAD_SAMPLE, (0,)),
     "wrecked_update": Row("A wrecked update", "wrecked_update", ranks=(0,)),
@@ -49,8 +49,14 @@ ROWS = {
     "drifted_weight": Row("A weight that drifts on one rank", "drifted_weight"),
     "killed_rank": Row("A killed rank", "killed_rank"),
     "hung_rank": Row("A hung rank", "hung_rank"),
+}
+# These repeat a kind, so they are not counted. A NaN sample ruins BatchNorm's statistics, which no skip prevents. DDP
+# overwrites them with the first rank's, so a peer's fate depends on which rank happens to draw the sample.
+VARIANTS = {
+    "another_nan_sample": Row("Another NaN sample", "nan_samples", BAD_SAMPLE + 1, (0,)),
     "nan_samples_without_batch_norm": Row("A NaN sample, without BatchNorm", "nan_samples", BAD_SAMPLE, (0,), False),
 }
+ROWS = KINDS | VARIANTS
 
 
 class Run(NamedTuple):
@@ -140,10 +146,10 @@ def print_table(outcome_of: Callable[[Run], Outcome], names: Sequence[str], rows
     table(["Fault", *(TITLES[name] for name in names)], header=True)
     clean = [[fault_free_loss(outcome_of, Run(name, seed)) for seed in range(seeds)] for name in names]
     table(["None: the held-out loss", *(f"{statistics.median(losses):.3f}" for losses in clean)])
-    if kinds := [survived(row) for row in rows if row.batch_norm]:
+    if kinds := [survived(row) for row in rows if row in KINDS.values()]:
         table(["**Kinds survived**", *(f"**{sum(column)} of {len(kinds)}**" for column in zip(*kinds))])
     for row in rows:
-        if not row.batch_norm:
+        if row in VARIANTS.values():
             survived(row)
 
 

@@ -187,9 +187,11 @@ def _averaging(model: nn.Module, protected: bool) -> Callable[[], None]:
 
 
 def with_lightning(trial: Trial, protected: bool = False) -> None:
+    from lightning import seed_everything
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.strategies import DDPStrategy
 
+    seed_everything(trial.seed, verbose=False)  # or every seed would draw the same data order
     recipe, saves = observed_recipe(trial), trial.save_steps <= trial.steps
     model = recipe.model.to(DEVICE)
 
