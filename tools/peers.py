@@ -1,6 +1,8 @@
 """Step time of the whole trainer, data loading and logs included, beside Lightning and the transformers Trainer.
 
-All three are started, and then take short turns. A round is one snapshot interval of each.
+All are started, and then take short turns. A round is one snapshot interval of each.
+The peers skip non-finite gradients, and have the guard's setting of gloo's thread. What `protect` adds to a peer's step
+is measured more finely by protect_overhead.py, so it is here only if `--contenders` asks for it.
 """
 
 from __future__ import annotations
@@ -8,34 +10,53 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import os
+import sys
 import tempfile
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 from bench import workloads
-from bench.contenders import Trial, train
-from bench.ranks import CUDA, preload, spread, table
+from bench.comparison import positive
+from bench.contenders import PEERS, TITLES, Trial, preload_contenders, train
+from bench.ranks import CUDA, spread, table
 from bench.turns import WARM_UP, Referee, Turns
 
 from resilient.guard.options import RecoveryOptions
 
-CONTENDERS = ("resilient", "lightning", "transformers")
-TURNS_IN_A_ROUND = 5
+OURS, TURNS_IN_A_ROUND = "resilient", 5
+MODELS = {"tts": "TTS", "asr": "ASR", "timeseries": "Time series", "transformer": "Transformer, 3M", "mlp": "Tiny MLP"}
+
+
+def give_up(reason: str) -> NoReturn:
+    """The other contenders, and the referee, would wait for their turns for ever."""
+    print(reason, file=sys.stderr, flush=True)
+    for rank in multiprocessing.active_children():
+        rank.kill()
+    os._exit(1)
+
+
+def or_give_up(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except BaseException:
+        give_up(traceback.format_exc())
 
 
 def contend(name: str, trial: Trial) -> None:
-    preload("bench.contenders")
-    raise SystemExit(not train(name, trial, clip="norm"))
+    if not train(name, trial, clip="norm"):
+        give_up(f"{name} failed on {trial.workload}")
 
 
 def take_turns(referees: dict[str, Referee], rounds: int) -> list[dict[str, float]]:
     for referee in referees.values():
         referee.wait()
-    results = [dict.fromkeys(CONTENDERS, 0.0) for _ in range(rounds)]
+    results = [dict.fromkeys(referees, 0.0) for _ in range(rounds)]
     for turn in range(rounds * TURNS_IN_A_ROUND):
-        for name in CONTENDERS[:: 1 if turn % 2 else -1]:
+        for name in [*referees][:: 1 if turn % 2 else -1]:
             referees[name].release()
             results[turn // TURNS_IN_A_ROUND][name] += referees[name].wait() / TURNS_IN_A_ROUND
     for referee in referees.values():
@@ -43,42 +64,44 @@ def take_turns(referees: dict[str, Referee], rounds: int) -> list[dict[str, floa
     return results
 
 
-def measure(model: str, ranks: int, rounds: int, folder: Path) -> list[dict[str, float]]:
-    """For each round, the seconds that a step of each contender took."""
+def measure(peers: Sequence[str], model: str, ranks: int, rounds: int, folder: Path) -> list[dict[str, float]]:
+    """For each round, the seconds that a step of each contender took.
+
+    The agents are threads of this process, so that they share its fork server. Ours needs the main thread.
+    """
     length = RecoveryOptions.snapshot_steps // TURNS_IN_A_ROUND * (10 if model == "mlp" else 1)
-    steps, referees, jobs = WARM_UP + rounds * TURNS_IN_A_ROUND * length, {}, []
-    for name in CONTENDERS:
+    steps, referees, trials = WARM_UP + rounds * TURNS_IN_A_ROUND * length, {}, {}
+    for name in (OURS, *peers):
         referees[name] = Referee(turns := Turns(folder / f"{name}-turns", length), ranks)
-        trial = Trial(model, folder / name, steps, ranks, turns=turns)
-        jobs.append(multiprocessing.get_context("spawn").Process(target=contend, args=(name, trial)))
-        jobs[-1].start()
-    results = ThreadPoolExecutor(1).submit(take_turns, referees, rounds)
-    while running := [job.sentinel for job in jobs if job.exitcode is None]:
-        wait(running)
-        if any(job.exitcode for job in jobs):
-            for job in jobs:
-                job.terminate()
-            print(f"a contender failed on {model}", flush=True)
-            os._exit(1)  # the referee's thread is still waiting for it
+        trials[name] = Trial(model, folder / name, steps, ranks, turns=turns)
+    with ThreadPoolExecutor(len(peers) + 1) as pool:
+        results = pool.submit(or_give_up, take_turns, referees, rounds)
+        for name in peers:
+            pool.submit(or_give_up, contend, name, trials[name])
+        or_give_up(contend, OURS, trials[OURS])
     return results.result()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["mlp", *workloads.SHIPPED, "transformer"])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=[*MODELS])
     parser.add_argument(
-        "--ranks", type=int, nargs="+", default=[1] if CUDA and torch.cuda.device_count() < 2 else [1, 2]
+        "--ranks", type=positive, nargs="+", default=[1] if CUDA and torch.cuda.device_count() < 2 else [1, 2]
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--contenders", nargs="+", choices=PEERS, default=["lightning", "transformers"])
     arguments = parser.parse_args()
-    preload()
-    table(["Model", "Ranks", "Our step, ms", "Lightning / ours", "Trainer / ours"], header=True)
+    if unknown := [model for model in arguments.models if model not in workloads.BATCH]:
+        parser.error(f"unknown: {', '.join(unknown)}. Choose from: {', '.join(workloads.BATCH)}")
+    peers = [*dict.fromkeys(arguments.contenders)]
+    preload_contenders(peers)
+    table(["Model", "Ranks", "Our step, ms", *(f"{TITLES[peer]} / ours" for peer in peers)], header=True)
     for model in arguments.models:
         for ranks in arguments.ranks:
             with tempfile.TemporaryDirectory() as folder:
-                rounds = measure(model, ranks, arguments.rounds, Path(folder))
-            ratios = [spread([r[peer] / r["resilient"] for r in rounds], 2) for peer in CONTENDERS[1:]]
-            table([model, ranks, spread([1000 * r["resilient"] for r in rounds], 2), *ratios])
+                rounds = measure(peers, model, ranks, arguments.rounds, Path(folder))
+            ratios = [spread([r[peer] / r[OURS] for r in rounds], 2) for peer in peers]
+            table([MODELS.get(model, model), ranks, spread([1000 * r[OURS] for r in rounds], 2), *ratios])
 
 
 if __name__ == "__main__":
