@@ -29,6 +29,7 @@ from resilient.guard.options import RecoveryOptions
 
 OURS, TURNS_IN_A_ROUND = "resilient", 5
 MODELS = {"tts": "TTS", "asr": "ASR", "timeseries": "Time series", "transformer": "Transformer, 3M", "mlp": "Tiny MLP"}
+BATCH = {"transformer": 4}  # with its usual 8, this model alone would take half of the benchmark's time
 
 
 def give_up(reason: str) -> NoReturn:
@@ -73,7 +74,7 @@ def measure(peers: Sequence[str], model: str, ranks: int, rounds: int, folder: P
     steps, referees, trials = WARM_UP + rounds * TURNS_IN_A_ROUND * length, {}, {}
     for name in (OURS, *peers):
         referees[name] = Referee(turns := Turns(folder / f"{name}-turns", length), ranks)
-        trials[name] = Trial(model, folder / name, steps, ranks, turns=turns)
+        trials[name] = Trial(model, folder / name, steps, ranks, batch=BATCH.get(model), turns=turns)
     with ThreadPoolExecutor(len(peers) + 1) as pool:
         results = pool.submit(or_give_up, take_turns, referees, rounds)
         for name in peers:
