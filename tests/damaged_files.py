@@ -119,6 +119,8 @@ def checkpoints(target):
     yield resumed("state.json", "state/scheduler/step", 10**12), "its schedule is ahead"
     yield resumed("state.json", "state/optimizer/param_groups/0/amsgrad", True), "lacks max_exp_avg_sq"
     yield resumed("state.json", "state/optimizer/param_groups/0/differentiable", True), None
+    yield resumed("state.json", "state/optimizer/state/a", {}), "its optimizer holds other parameters"
+    yield edited(sample(target, do="guard"), ".pkl", "ema/1.running_var", torch.zeros(8, 4)), "EMA of 1.running_var"
     yield resumed("shard-1.safetensors", with_tensor("1.weight", torch.zeros(()))), "do not fit together"
     yield resumed("shard-1.safetensors", with_tensor("/exp_avg", torch.zeros(0))), "checkpoint-8"
     small_moments = sample(target, "5f9a", do="resume")  # a fused AdamW would write past their ends

@@ -95,7 +95,8 @@ def check_format(saved: Any, newest: int) -> None:
 
 def check_guard_state(saved: Mapping[str, Any], state: TrainState) -> None:
     """Before any of it is loaded, so that a guard which refuses it stays as it was."""
-    live = {**state.weights.values(state.weights.trained), **state.ema.average}
+    weights = state.weights
+    live = {**weights.values(weights.trained), **weights.buffers.named(weights.buffers.statistics)}
     problem = (
         mismatch(saved, dict.fromkeys(required_keys(state, is_guards_own), ANYTHING))
         or wrong_entry(saved, {**FORMS, "ema": {TEXT: TENSOR}})

@@ -88,8 +88,14 @@ def _of_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], tenso
                 problem := mismatch(moments, form, f"optimizer.state.{number}")
             ):
                 return problem
-    strays = [key for key in saved["state"] if not isinstance(key, str) and key not in range(len(numbers))]
+    strays = [key for key in saved["state"] if key not in range(len(numbers))]
+    if not _is_torchs(optimizer):  # it may keep state of its own, under a name
+        strays = [key for key in strays if not isinstance(key, str)]
     return "its optimizer holds other parameters" if strays else None
+
+
+def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def _like(option: Any) -> Any:
@@ -115,7 +121,7 @@ def _moments_of(
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(options["amsgrad"])]
         return {"step": shaped(()), **dict.fromkeys(names, shaped(tuple(parameter.shape)))}
-    is_fused = options["fused"] and type(optimizer).__module__.startswith("torch.optim")
+    is_fused = options["fused"] and _is_torchs(optimizer)
     return {TEXT: maybe(shaped(tuple(parameter.shape), ()))} if is_fused else ANYTHING
 
 
