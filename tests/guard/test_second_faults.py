@@ -7,6 +7,8 @@ import pytest
 import torch
 from rig import Rig, mse, spoilt
 
+from resilient import Guard
+
 
 def out_of_memory(model, loss):
     raise torch.OutOfMemoryError("out of memory")
@@ -55,3 +57,33 @@ def test_one_fault_in_a_check_of_the_weights_hides_no_wrecked_update():
         for parameter in rig.net.parameters():
             parameter.data.mul_(100)
         assert not rig.guard.verify(), call
+
+
+@pytest.mark.parametrize(("factor", "actions"), [(30, ["rollback"]), (1, [])], ids=["wrecked", "initialised"])
+def test_weights_that_are_wrecked_before_the_first_loss_set_no_level(factor, actions):
+    """A first forward may also give small weights their size, as ActNorm does."""
+    rig, calls = Rig(guarded=False), itertools.count()
+    sound = [parameter.detach().clone() for parameter in rig.net.parameters()]
+    for parameter in rig.net.parameters():
+        parameter.data.mul_(0.1)
+    rig.guard = Guard(rig.accelerator, rig.model, rig.optimizer)
+
+    def loss(model, batch):
+        for parameter, value in zip(rig.net.parameters(), sound if next(calls) == 0 else ()):
+            parameter.data.copy_(factor * value)
+        return mse(model, batch)
+
+    assert rig.train(5, loss)[-1].loss < 10 and rig.actions() == actions
+
+
+def test_a_sample_that_raises_while_memory_is_short_is_no_bug():
+    """The healthy batch, which is run for comparison, no longer fits either."""
+    rig, refusing = Rig(), struck(None, (), raises=True)
+    rig.train(3)
+
+    def loss(model, batch):
+        value = refusing(model, batch)
+        return out_of_memory(model, value) if len(batch["x"]) > 4 else value
+
+    report = rig.step(spoilt(rig.batch(), [2]), loss)
+    assert report.applied and [event.samples for event in report.events] == [[2], []]

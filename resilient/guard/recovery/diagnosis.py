@@ -224,10 +224,7 @@ class _Questions:
                 self._calibrate(batch, precision)
             if not batch.can_be_cut or self._passes(self._try(batch, precision=precision)):
                 return replace(finding, kind="ordinary")
-        healthy = self.healthy
-        healthy_fails = healthy is not None and not any(
-            self._healthy_passes(batch, healthy, precision) for _ in range(2)
-        )
+        healthy_fails = all(self._healthy_fails(batch, finding, precision) for _ in range(2))  # once may be chance
         if healthy_fails and not self._may_strike_any_batch(batch, finding):
             return finding
         can_be_cut, kept = self._find_layout(batch), batch.kept
@@ -250,11 +247,15 @@ class _Questions:
         self._locate(finding, batch)
         return finding.origin is not None and finding.origin.kind == "domain"
 
-    def _healthy_passes(self, batch: MicroBatch, healthy: MicroBatch, precision: str) -> bool:
+    def _healthy_fails(self, batch: MicroBatch, finding: Finding, precision: str) -> bool:
+        """If it merely lacks memory, that says nothing about a failure of another kind."""
+        if (healthy := self.healthy) is None:
+            return False
         outcome = self.locator.run_healthy(self._trial(replace(healthy, loss=batch.loss), precision=precision))
         if outcome.error and healthy.loss is not batch.loss and type(outcome.error) is not type(self.error):
             outcome = self._try(healthy, precision=precision)  # another task's loss function, for another kind of batch
-        return self._passes(outcome)
+        symptom = outcome.symptom(self.limits)
+        return symptom is not None and (symptom != "memory" or finding.symptom == "memory")
 
     def _calibrate(self, batch: MicroBatch, precision: str) -> None:
         """With no history, the batch's own typical sample is the measure."""

@@ -17,6 +17,8 @@ from resilient.guard.state.registry import TrainState
 from resilient.guard.strategy import Strategy
 from resilient.guard.trials import Outcome, RunTrial, Trial
 
+FAR_ABOVE = 10  # times the loss of the untrained weights
+
 
 class Probes:
     """Owns nothing, and leaves the state as it was."""
@@ -62,6 +64,18 @@ class Probes:
         )
         incident = self._incidents.save("diverged", 0, batches[-1], text, state.precision.name, 1.0)
         return Failure("diverged", text, incident=incident)
+
+    def wrecked_from_the_start(self) -> Failure | None:
+        """Damage that comes before the first loss would pass for the level that training starts from."""
+        spikes = self._state.objective.spikes
+        if not spikes.losses or not any(self._strategy.ranks.gather(self._history.edits.have_grown())):
+            return None
+        with self._history.trusted_weights() as then:
+            trusted = None if then is None else self._mean_loss(self._history.recent.last_window)
+        if trusted is None or min(spikes.losses) <= trusted + FAR_ABOVE * spikes.tolerance * max(abs(trusted), 1.0):
+            return None
+        text = f"the weights grew in the first step, and give a loss of {spikes.losses[0]:.3g}"
+        return Failure("diverged", f"{text}, where those that the run began with give {trusted:.3g}")
 
     def jumped_weights(self) -> Failure | None:
         """Where the losses swing, they cannot show a wrecked update, but the weights can."""
