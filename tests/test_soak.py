@@ -125,10 +125,10 @@ def test_a_soak_that_was_killed_goes_on_and_a_repeated_run_replaces_its_result(t
         folder.mkdir(exist_ok=True)
         plan.save(folder)
         (folder / LOG).touch()
-        made.extend([folder.name] * bool(plan.strikes))
+        made.extend([folder.stem] * bool(plan.strikes))
 
     def judged(folder, code, fault_free):
-        fails = made == ["0", "1"] and folder.name == "1"
+        fails = made == ["0", "1"] and folder.stem == "1"
         return replace(judge(folder, code, fault_free), fired={"full_disk": 10}, problems={"hang": ""} if fails else {})
 
     monkeypatch.setattr(campaign, "carry_out", carry_out)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import os
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import asdict
 from pathlib import Path
 
@@ -35,21 +36,24 @@ class Campaign:
 
     def run_until(self, faults: int, jobs: int) -> None:
         """Make the runs that are missing, in order, until so many faults have fired."""
-        missing = filter(lambda index: index not in self._rows, itertools.count())
-
-        def work(_: int) -> None:
-            while faults_in(self.results.values()) < faults:
-                self._run(next(missing))
-
-        with ThreadPoolExecutor(jobs) as pool:
-            list(pool.map(work, range(jobs)))
+        missing = (index for index in itertools.count() if index not in self._rows)
+        self._run_all(itertools.takewhile(lambda _: faults_in(self.results.values()) < faults, missing), jobs, False)
 
     def repeat(self, indices: Iterable[int], jobs: int) -> None:
         """Their folders are kept, even if they pass."""
-        with ThreadPoolExecutor(jobs) as pool:
-            list(pool.map(lambda index: self._run(index, keep=True), indices))
+        self._run_all(iter(indices), jobs, keep=True)
 
-    def _run(self, index: int, keep: bool = False) -> None:
+    def _run_all(self, indices: Iterator[int], jobs: int, keep: bool) -> None:
+        """An index is taken only when a job is free. After Ctrl-C, the runs under way are finished."""
+        with ThreadPoolExecutor(jobs) as pool:
+            running = {pool.submit(self._run, index, keep) for index in itertools.islice(indices, jobs)}
+            while running:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for future in done:
+                    future.result()
+                running |= {pool.submit(self._run, index, keep) for index in itertools.islice(indices, len(done))}
+
+    def _run(self, index: int, keep: bool) -> None:
         plan = plan_of(self.seed, index)
         self._record(index, plan, self._fault_free_losses(plan), keep)
 
@@ -63,13 +67,16 @@ class Campaign:
         return self._rows[key].losses
 
     def _record(self, key: int | str, plan: Plan, fault_free: list[float] | None, keep: bool) -> None:
-        folder = self.folder / str(key)
+        kept, folder = self.folder / str(key), self.folder / f"{key}.{os.getpid()}"  # a killed soak's run may live on
         self._rows[key] = result = judge(folder, carry_out(plan, folder), fault_free)
         self._log.append({"run": key, **asdict(result)})
         verdict = "".join(f"\n    FAILED, {check}: {text}" for check, text in result.problems.items())
         facts = f"{faults_in([result])} faults, held-out loss {result.losses[0]:.4f} ({result.ratio:.3f}x)"
         print(f"{key}: {plan.name} on {plan.ranks} ranks, {facts}{verdict}", flush=True)
-        if not (keep or result.problems):
+        shutil.rmtree(kept, ignore_errors=True)
+        if keep or result.problems:
+            folder.rename(kept)
+        else:
             shutil.rmtree(folder)
 
 
