@@ -132,6 +132,7 @@ def checkpoints(target):
     yield edited(sample(target, "5f9a", do="resume"), "run/other/frozen.json", b'{"shards": 1}'), None
     for tensor, words in ((torch.zeros(8, 4, device="meta"), "meta device"), (torch.eye(8, 4).to_sparse(), "sparse")):
         yield edited(sample(target, "weights.pt"), ".pt", "state_dict/0.weight", tensor), words
+    yield edited(sample(target, do="guard"), ".pkl", "books/lr_scale", 1e308), "not a number from 0 to 1"
     yield edited(sample(target, do="guard"), ".pkl", "format", GONE), "no guard state"
     yield edited(sample(target, do="guard"), ".pkl", "loss_scale", GONE), "it lacks loss_scale"
     yield edited(sample(target, do="guard"), ".pkl", "clip/variance", -1.0), "clip.variance is -1.0"

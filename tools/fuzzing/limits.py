@@ -21,6 +21,7 @@ from resilient import InputError
 
 CPU_SECONDS, MEMORY_BYTES = 5.0, 1 << 30
 IDLE_SECONDS = 10.0  # of waiting with no work done, as for a pipe
+TICK_CLOCK = -8  # Linux counts RLIMIT_CPU in the process's ticks, which drift from `process_time` on a busy machine
 OURS = re.compile(r"/(resilient|recipes)/")
 NO_MEMORY = re.compile("can't allocate memory|bad_alloc|alloc of size|out of memory", re.IGNORECASE)
 
@@ -58,7 +59,7 @@ def _limited() -> Iterator[None]:
     signal.signal(signal.SIGALRM, check_progress)
     # Native code never hears the timer, so the system ends the process a little later.
     limits = {
-        resource.RLIMIT_CPU: int(seen + CPU_SECONDS) + 2,
+        resource.RLIMIT_CPU: int(time.clock_gettime(TICK_CLOCK) + CPU_SECONDS) + 2,
         resource.RLIMIT_DATA: _status("VmData") + MEMORY_BYTES,
         resource.RLIMIT_CORE: 0,
     }

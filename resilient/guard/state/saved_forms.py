@@ -18,6 +18,7 @@ TENSOR = Kind(
     "a tensor", lambda value: isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
 )
 _SAMPLE = Kind("a sample's index or name", lambda value: NUMBER.fits(value) or TEXT.fits(value))
+_SHARE = Kind("a number from 0 to 1", lambda value: NUMBER.fits(value) and 0 <= value <= 1)
 _NORMS = [(COUNT, NOT_NEGATIVE)]
 _STRETCH = maybe((COUNT, NUMBER, NUMBER, NUMBER))
 _ZCLIP = {"mean": maybe(POSITIVE), "variance": NOT_NEGATIVE, "run": [POSITIVE]}
@@ -55,7 +56,7 @@ FORMS = {
         **_optional(COUNT, "attempt best_step failed skips rollbacks escalation failure_step"),
         **_optional([COUNT], "overflows splits"),
         "parts?": Kind("a count of at least 1", lambda value: COUNT.fits(value) and value > 0),
-        "skipped_loss?": maybe(TEXT), "lr_scale?": NOT_NEGATIVE, "rate_ceiling?": maybe(NUMBER),
+        "skipped_loss?": maybe(TEXT), "lr_scale?": _SHARE, "rate_ceiling?": maybe(NOT_NEGATIVE),
         "typical_count?": POSITIVE, "absurd_samples?": [(COUNT, NUMBER)],
     },
     "precision": {"asked": TEXT, "name": TEXT},
