@@ -274,7 +274,8 @@ class Sharded(Shape):
         self.net = self.model = self.make_net().to(self.device)
         for module in (self.net.embed, self.net.block, self.net):
             fully_shard(module, mesh=mesh_of(self.device.type, self.replicas), **self.policy)
-        self.optimizer = torch.optim.AdamW(self.net.parameters(), 1e-2, eps=1e-4)
+        # Each new operation on a DTensor takes long to plan, and the fused step is a single one.
+        self.optimizer = torch.optim.AdamW(self.net.parameters(), 1e-2, eps=1e-4, fused=True)
 
 
 class HybridSharded(Sharded):
