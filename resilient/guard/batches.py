@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from resilient.guard.layouts import Layout, guess_size
+from resilient.packing import tensors_in
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -71,6 +72,10 @@ class MicroBatch:
             listed = self.batch.indices if self.batch.samples is None else self.batch.samples
             self._size = guess_size(self.batch.data) if listed is None else len(listed)
         return self._size
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(self.batch.data))
 
     @property
     def can_be_cut(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from resilient.guard.options import RecoveryOptions
 from resilient.guard.precision import DTYPES, BakedAutocast, LossScale, Precision, has_bf16, resolve
 from resilient.guard.ranks import Ranks
 from resilient.guard.recurrent import widen_recurrent_layers
-from resilient.guard.state.ema import Ema
+from resilient.guard.state.ema import Ema, check_decay
 from resilient.guard.state.models import Models
 from resilient.guard.state.registry import TrainState
 from resilient.guard.state.weights import Weights
@@ -39,13 +39,13 @@ def build_engine(
     accelerator: Accelerator, model: Any, optimizer: Any, scheduler: Any, precision: str | None,
     clip: str | Mapping[str, Any], ema_decay: float | None, loss_scale: Mapping[str, Any] | None,
     recovery: Mapping[str, Any] | None, folder: Path | None, state: Mapping[str, Any] | None = None,
+    wrap: Callable[[Strategy], Strategy] | None = None,
 ) -> Engine:  # fmt: skip
-    """The arguments are those of `Guard`. Collective."""
+    """The arguments are those of `Guard`. The engine gets what `wrap` makes of the strategy. Collective."""
     given = list(model.values()) if isinstance(model, Mapping) else [model]
     optimizers = {name: [*map(unwrap_optimizer, own)] for name, own in _by_loss(optimizer).items()}
     refuse_unsupported(accelerator, given, [own for listed in optimizers.values() for own in listed])
-    if ema_decay is not None and not 0 <= ema_decay <= 1:
-        raise InputError(f"ema_decay must be between 0 and 1, or None, not {ema_decay}")
+    check_decay(ema_decay)
     options = parse(RecoveryOptions, recovery, "recovery.")
     objectives = _objectives(optimizers, scheduler, clip, options.spike_tolerance)
     if folder:
@@ -70,6 +70,7 @@ def build_engine(
         strategy = FullyShardedDataParallel(model, train_state, ranks)
     else:
         strategy = DataParallel(model, wrappers, train_state, ranks) if wrappers else Single(model, train_state, ranks)
+    strategy = wrap(strategy) if wrap else strategy
     return Engine(train_state, strategy, options, ranks.share(folder))  # often only the main process is given a folder
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from resilient.guard.interventions import Interventions
 from resilient.guard.objective import Objective
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.recovery import explanations, lost_data, policy
+from resilient.guard.recovery.jumps import harmful_jump
 from resilient.guard.recovery.learning import LearningChecks
 from resilient.guard.recovery.loss_watch import LossWatch
 from resilient.guard.recovery.probes import Probes
@@ -66,7 +68,8 @@ class Engine:
         self._interventions.rewound_to = step
 
     @property
-    def _uneven(self) -> bool:
+    def uneven(self) -> bool:
+        """Whether some rank runs its batches in parts for good."""
         return self._interventions.uneven
 
     # A step
@@ -194,7 +197,7 @@ class Engine:
         if turns and state.step == SECOND_STEP and not self._survives(self._probes.wrecked_from_the_start()):
             return
         if turns and state.step % self.options.snapshot_steps == 0:
-            self._snapshot_if_due()
+            self.snapshot_if_due()
         elif turns and state.objective.swings and state.step % JUMP_STEPS == 0:
             self._survives(self._probes.jumped_weights())
 
@@ -272,7 +275,7 @@ class Engine:
                 self._start_history()  # a later rollback must not undo the edit
         return not stretch_ended or self._survives(self._watch.after_stretch())
 
-    def _snapshot_if_due(self) -> None:
+    def snapshot_if_due(self) -> None:
         if not self.check():
             return
         store = self.history.snapshots
@@ -327,6 +330,18 @@ class Engine:
         self.state.counters = self.state.counters._replace(attempt=max(last_attempt, self.state.counters.attempt))
         self._window, self._waiting, self._started = [], [], False
 
+    @contextmanager
+    def window_set_aside(self) -> Iterator[None]:
+        """For `verify` between two micro-batches. If it takes a rollback, the window is gone."""
+        window, self._window, weights = self._window, [], self.state.weights
+        kept = {p: p.grad.clone() for p in weights.parameters.values() if p.grad is not None} if window else {}
+        rollbacks = self.state.counters.rollbacks
+        yield
+        if self.state.counters.rollbacks == rollbacks:
+            self._window = window
+            for parameter, gradient in kept.items():
+                parameter.grad = gradient
+
     def refill_budgets(self) -> None:
         self.state.counters = policy.refilled(self.state.counters)
 
@@ -342,10 +357,11 @@ class Engine:
         self.history.checked_at = self.state.counters.attempt
         return not self.state.objective.swings or self._survives(self._probes.jumped_weights())
 
-    def verify(self, final: bool = True) -> bool:
+    def verify(self, final: bool = True, recent: Sequence[MicroBatch] | None = None) -> bool:
         """Check weights that no later step has vouched for. False when that took a rollback.
 
         `final` says that they are to be used, so a loss that is far above its best has no time left to come back.
+        With `recent` batches, weights that have jumped are tried on those too.
         """
         if self._window or self._waiting:
             raise RuntimeError("Guard.verify() was called in the middle of an accumulation window")
@@ -361,7 +377,7 @@ class Engine:
             sound &= self._survives(self._watch.at_the_end())
         if verdict := lost_data.verdict(self.state.lost_samples.lost, self.state.lost_samples.offered):
             self.events.warn("lost data", verdict, update=True)
-        return sound
+        return sound and (recent is None or self._survives(harmful_jump(self.state, self._probes, recent)))
 
     def _probe(self) -> bool:
         return self.check() and self._survives(self._watch.divergence())

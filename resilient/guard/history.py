@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -21,7 +21,7 @@ from resilient.guard.state.frozen import FrozenWatch
 from resilient.guard.state.registry import MODEL, TrainState, is_rewound
 from resilient.guard.state.snapshots import LATEST, Snapshot, SnapshotStore
 from resilient.guard.strategy import Damage, Strategy
-from resilient.packing import Packed, tensors_in
+from resilient.packing import Packed
 
 Which = Literal["newest", "earlier", "best"]  # of the trusted states
 EVIDENCE = 6  # windows; one batch is too noisy to condemn the weights
@@ -39,7 +39,7 @@ class Recent:
 
     def keep(self, micro_batch: MicroBatch) -> None:
         self.batches.append(micro_batch)
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(micro_batch.batch.data))
+        size = micro_batch.nbytes
         while len(self.batches) > max(EVIDENCE, RECENT_BYTES // max(size, 1)):
             self.batches.popleft()
 
@@ -67,6 +67,7 @@ class History:
         self.frozen = FrozenWatch(state.weights)
         self.layouts: dict[str, Layout] = {}  # confirmed on this rank, for a loss function's name
         self.edits = Edits(state.weights)
+        self.after_snapshot: Callable[[], None] | None = None  # on every rank
         self.checked_at: int | None = None  # the attempt at which the state was last found sound
         self.failed_update: str | None = None  # why the last update was cut short on this rank
 
@@ -120,13 +121,14 @@ class History:
         if self._strategy.keeps_snapshots:
             with self._ranks.patiently():
                 taken = self.snapshots.take(self._state.step, self._state.packed(), trusted)
-        held = self._ranks.gather(
-            self.snapshots.steps
-        )  # the others wait here, where a slow disk is not taken for a hang
+        # The others wait here, where a slow disk is not taken for a hang.
+        held = self._ranks.gather(self.snapshots.steps)
         if self._state.weights.sharded:  # a snapshot is of use only if every rank has found room for its part
             self.snapshots.keep_only(set.intersection(*held))
             taken = taken if self._state.step in self.snapshots.steps else None
         self.snapshots.start_copy()
+        if self.after_snapshot:
+            self.after_snapshot()
         return taken
 
     def restore(self, saved: Packed | None, source: int | None = None) -> None:

@@ -46,6 +46,10 @@ class Strategy(Protocol):
     def coupled(self) -> bool:
         """Whether the present loss may call collectives of its own."""
 
+    @property
+    def has_raised(self) -> bool:
+        """Whether a micro-batch of the open window has raised on this rank, so that the later ones are not run."""
+
     def prepare(self) -> None:
         """Get ready for the parameters that are now trained."""
 

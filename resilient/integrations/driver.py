@@ -18,12 +18,14 @@ from resilient.guard.guard import FORMAT
 from resilient.guard.hangs import HangWatch
 from resilient.guard.report import Report
 from resilient.guard.state.registry import is_guards_own
+from resilient.guard.state.saved_forms import check_format, check_guard_state
+from resilient.guard.strategy import Strategy
 from resilient.integrations.bookmarks import Bookmarks
 from resilient.integrations.hooks import replaced
 from resilient.integrations.host import Host, RolledBack, Samples
 from resilient.integrations.options import Options
 from resilient.integrations.record import Record
-from resilient.integrations.reruns import Reruns
+from resilient.integrations.reruns import Followed, Reruns
 from resilient.integrations.verdicts import Verdicts
 
 
@@ -43,45 +45,40 @@ class Driver:
         if self._ddp is not None and self._ddp.reducer is None:  # an earlier run's guard has taken it over
             ddp = self._ddp
             type(ddp).__init__(ddp, ddp.module, ddp.device_ids, process_group=ddp.process_group)
+        self._bookmarks = Bookmarks(host)
         self._engine = engine = build_engine(
             accelerator, model, optimizer, None, options.precision or precision, options.clip or "none",
-            options.ema_decay, options.loss_scale, options.recovery, record.folder, options.state,
+            options.ema_decay, options.loss_scale, options.recovery, record.folder, options.state, self._follow,
         )  # fmt: skip
         if self._ddp is not None:  # Lightning asks for it at the end, and the wrapper now has no reducer
             vars(self._ddp).update(_get_ddp_logging_data=dict)
         self.ranks, self._state = engine.ranks, engine.state
         self._watch = HangWatch(self.ranks, engine.options.hang_timeout_s)
-        self._bookmarks = bookmarks = Bookmarks(host)
-        self.reruns = Reruns(host, engine.strategy, lambda: bookmarks.make_if_due(engine.state.step))
+        engine.history.after_snapshot = self._after_snapshot
         self._closed: list[MicroBatch] = []  # the last window
         self._in_step = self._stopped = False
         self._verified: bool | None = False  # since the last update: None if not, else whether finally
         self._verdicts = Verdicts(engine)
         self._load(step, saved)
-        self._follow_the_engine()
 
     def _load(self, step: int, saved: Mapping[str, Any] | None) -> None:
         if saved:
-            if saved["format"] > FORMAT:
-                raise InputError(f"this guard state has format {saved['format']}; upgrade resilient to read it")
+            check_format(saved, FORMAT)
+            check_guard_state(saved, self._state)
             self._state.load(is_guards_own, saved)
             if saved.get("stopped"):
                 self._engine.refill_budgets()
         self._state.step = step
         self._engine.state_loaded(self.ranks.share(self.record.last_attempt))
 
-    def _follow_the_engine(self) -> None:
-        strategy, history = self._engine.strategy, self._engine.history
-        self._snapshot = history.snapshot
-        vars(strategy).update(begin=self.reruns.begin, backward=self.reruns.backward, trials=self.reruns.trials)
-        vars(history).update(snapshot=self._on_snapshot)
-
     # What the engine does
 
-    def _on_snapshot(self, *arguments: Any, **options: Any) -> Any:
-        taken = self._snapshot(*arguments, **options)
+    def _follow(self, strategy: Strategy) -> Any:
+        self.reruns = Reruns(self._host, strategy, lambda: self._bookmarks.make_if_due(self._state.step))
+        return Followed(strategy, self.reruns)
+
+    def _after_snapshot(self) -> None:
         self._bookmarks.snapshot_taken(self.ranks.share(self._engine.history.snapshots.steps))
-        return taken
 
     def _on_update(self, *_: Any) -> None:
         if self.reruns.in_loss:
@@ -141,10 +138,10 @@ class Driver:
             if final:
                 self._verdicts.stop_if_hardly_trained(self.record.last_event)
             if self._verified is None or (final and not self._verified):
-                with self._window_set_aside():
-                    sound = self._engine.verify(final) and self._verdicts.survives_a_jump()
+                with self._engine.window_set_aside():  # Lightning may validate between two micro-batches
+                    sound = self._engine.verify(final, [*self._verdicts.recent])
                 if sound and not (final or self.reruns.window or self._bookmarks.due):
-                    self._engine._snapshot_if_due()  # so that a rollback need not abandon what is saved now
+                    self._engine.snapshot_if_due()  # so that a rollback need not abandon what is saved now
                 self._verified = final
 
     def fit_to_save(self) -> bool:
@@ -154,21 +151,12 @@ class Driver:
             return True
         return self._verified is not None or all(bool(p.isfinite().all()) for p in self.parameters)
 
-    @contextmanager
-    def _window_set_aside(self) -> Iterator[None]:
-        """Lightning may validate between two micro-batches, and a probe clears the gradients."""
-        gradients = {p: p.grad.clone() for p in self.parameters if p.grad is not None} if self.reruns.window else {}
-        with replaced(self._engine, _window=[]):
-            yield
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-
     def go_back(self) -> bool:
         """Bring the host to the step that the engine has gone back to. False if it has gone nowhere."""
         step, self._engine.rewound_to = self._engine.rewound_to, None
         if step is None:
             return False
-        self.reruns.window, self._engine._window, self._verified = [], [], False
+        self.reruns.window, self._verified = [], False
         self._state.weights.clear_gradients()
         self._bookmarks.go_back(step)
         return True
@@ -188,7 +176,7 @@ class Driver:
     def count_if_split(self, count: Callable[[Any], int]) -> int | None:
         """A sum over what all ranks have just trained on, if one ran its part in pieces. The step's own collectives
         were then imitated, so it cannot have counted right. Collective."""
-        if self.ranks.size == 1 or not (self.reruns.redone or self._engine._uneven):
+        if self.ranks.size == 1 or not (self.reruns.redone or self._engine.uneven):
             return None
         total = sum(count(own.select(own.kept)) for own in self._closed if own.share)
         totals, splits = zip(*self.ranks.gather((total, max(own.plan.splits for own in self._closed))))
@@ -196,8 +184,7 @@ class Driver:
 
     @property
     def has_raised(self) -> bool:
-        """Whether a micro-batch of the open window has raised on this rank, so that the later ones were not run."""
-        return self._engine.strategy._local.error is not None  # type: ignore[attr-defined]
+        return self._engine.strategy.has_raised
 
     @property
     def parameters(self) -> list[nn.Parameter]:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resilient.errors import InputError
 from resilient.guard.clipping import make_clip
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.precision import LossScale, resolve
+from resilient.guard.state.ema import check_decay
 from resilient.options import parse
 
 
@@ -31,8 +31,7 @@ class Options:
         make_clip(options.clip)
         parse(LossScale, options.loss_scale, "loss_scale.")
         parse(RecoveryOptions, options.recovery, "recovery.")
-        if not 0 <= (options.ema_decay or 0) <= 1:
-            raise InputError(f"ema_decay must be between 0 and 1, or None, not {options.ema_decay}")
+        check_decay(options.ema_decay)
         return options
 
     def in_a_host(self, timeout_s: float, state: Mapping[str, Any]) -> Options:

@@ -18,12 +18,22 @@ from resilient.integrations.host import Host
 from resilient.integrations.tallies import Tallies, Values
 
 
+class Followed:
+    """A `Strategy` whose methods that run the host's step go through `reruns`. All others are the wrapped one's."""
+
+    def __init__(self, strategy: Strategy, reruns: Reruns) -> None:
+        self._strategy = strategy
+        self.begin, self.backward, self.trials = reruns.begin, reruns.backward, reruns.trials
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._strategy, name)
+
+
 class Reruns:
     """Owns the open window, the way in which it is being run, and the record of what its steps have counted."""
 
     def __init__(self, host: Host, strategy: Strategy, window_opens: Callable[[], None]) -> None:
-        self._host, self._ranks, self._window_opens = host, strategy.ranks, window_opens
-        self._begin, self._backward, self._trials = strategy.begin, strategy.backward, strategy.trials
+        self._host, self._strategy, self._ranks, self._window_opens = host, strategy, strategy.ranks, window_opens
         self.window: list[MicroBatch] = []
         self.redone = False  # the present window, or else the last
         self.in_loss = False  # the host's step is running
@@ -38,13 +48,13 @@ class Reruns:
 
     # The strategy's methods that run the host's step
 
-    def begin(self, precision: str, loss_scale: float, *more: Any, **options: Any) -> None:
+    def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
         self.loss_scale = loss_scale
         if self.window:
             self._redo()
         else:
             self._window_opens()
-        self._begin(precision, loss_scale, *more, **options)
+        self._strategy.begin(precision, loss_scale, accumulation, uneven)
 
     def _redo(self) -> None:
         self.undo_tallies()
@@ -53,7 +63,7 @@ class Reruns:
         kept = [(own.select(own.kept if own.share else None), bool(own.share)) for own in self.window]
         self._host.before_redo(kept, self._ranks.size * len(kept) / (shares or 1))
 
-    def backward(self, micro_batch: MicroBatch, *more: Any, **options: Any) -> None:
+    def backward(self, micro_batch: MicroBatch, last: bool) -> None:
         if not self.redone:
             self.window.append(micro_batch)
         self.plain = micro_batch.plan.splits == 1 and not micro_batch.dropped
@@ -61,7 +71,7 @@ class Reruns:
         self._before = self._before or Values(self._host.tallies())
         self.in_loss = True
         try:
-            self._backward(micro_batch, *more, **options)
+            self._strategy.backward(micro_batch, last)
         finally:
             self.in_loss = False
 
@@ -74,7 +84,7 @@ class Reruns:
                 outcome.computed -= {at for at, count in enumerate(outcome.denominators) if count == self.given_count}
             return outcome
 
-        with self._experiments(), self._trials(together) as run:
+        with self._experiments(), self._strategy.trials(together) as run:
             yield run_trial
 
     @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from resilient.errors import InputError
 from resilient.guard.state.weights import Weights
 
 EMA_DECAY = 0.999
@@ -23,6 +24,11 @@ class Pairs:
         self.averages = [average for average, tensor in pairs if average.dtype == tensor.dtype]
         self.sources = [tensor for average, tensor in pairs if average.dtype == tensor.dtype]
         self.narrower = [(average, tensor) for average, tensor in pairs if average.dtype != tensor.dtype]
+
+
+def check_decay(decay: float | None) -> None:
+    if decay is not None and not 0 <= decay <= 1:
+        raise InputError(f"ema_decay must be between 0 and 1, or None, not {decay}")
 
 
 class Ema:

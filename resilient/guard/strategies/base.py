@@ -41,6 +41,10 @@ class BaseStrategy:
     def coupled(self) -> bool:
         return False
 
+    @property
+    def has_raised(self) -> bool:
+        return self._local.error is not None
+
     def begin(self, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
         self._local.begin(precision, loss_scale, accumulation)
 
