@@ -30,7 +30,6 @@ from resilient.guard.update import OUT_OF_MEMORY, apply_update
 from resilient.guard.vote import Flags, Vote
 from resilient.options import unknown
 
-SECOND_STEP = 2  # the first at which the growth of the weights is known
 JUMP_STEPS = 10  # how often the weights of swinging losses are looked at
 
 
@@ -194,7 +193,7 @@ class Engine:
         state.take_turn(state.objectives[-1])
         if (high or ended) and not all(self._loss_is_sound(own, own.name in ended) for own in state.objectives):
             return
-        if turns and state.step == SECOND_STEP and not self._survives(self._probes.wrecked_from_the_start()):
+        if turns and state.step == 1 and not self._survives(self._probes.wrecked_from_the_start()):
             return
         if turns and state.step % self.options.snapshot_steps == 0:
             self.snapshot_if_due()

@@ -81,6 +81,7 @@ class History:
         if self._strategy.keeps_snapshots:
             self.snapshots.clear()
         self.frozen.start()
+        self.edits.start()
         self._state_replaced()
 
     def _state_replaced(self) -> None:

@@ -1,6 +1,8 @@
-"""The run folder goes away for a while. tests/test_soak.py has that in a whole run."""
+"""The run folder goes away, or is full, for a while. tests/test_soak.py has that in a whole run."""
 
 import errno
+import logging
+import resource
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from resilient.guard.state.trust import Trust
 from resilient.trainer import folder_outages
 from resilient.trainer.checkpoints.store import CheckpointStore
 from resilient.trainer.checkpoints.writers import Writers
-from resilient.trainer.data.quarantine import Quarantine
+from resilient.trainer.data.quarantine import Quarantine, read_entries
 from resilient.trainer.folder_outages import Patience
 
 
@@ -54,3 +56,18 @@ def test_incidents_snapshots_on_disk_and_the_quarantine_do_without_the_folder(tm
         quarantine.add(2, 23, 0, "")
         quarantine.release([2])
     assert not quarantine.entries
+
+
+def test_a_line_of_the_quarantine_that_a_full_disk_cut_short_is_written_again(tmp_path):
+    quarantine, limits = Quarantine(path := tmp_path / "quarantine.tsv", str), resource.getrlimit(resource.RLIMIT_FSIZE)
+    quarantine.add(1, 0, 0, "a reason that makes this file the larger of the two" * 9)
+    logging.disable()  # the test's own output may be a file
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 3, limits[1]))
+    try:
+        quarantine.add(2, 0, 0, "cut short")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        logging.disable(logging.NOTSET)
+    assert [entry.index for entry in read_entries(path)] == [1]
+    quarantine.add(3, 0, 0, "with room again")
+    assert [entry.index for entry in read_entries(path)] == [1, 2, 3]

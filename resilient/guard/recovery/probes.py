@@ -67,15 +67,18 @@ class Probes:
 
     def wrecked_from_the_start(self) -> Failure | None:
         """Damage that comes before the first loss would pass for the level that training starts from."""
-        spikes = self._state.objective.spikes
-        if not spikes.losses or not any(self._strategy.ranks.gather(self._history.edits.have_grown())):
+        if not any(self._strategy.ranks.gather(self._history.edits.have_doubled_since_the_start())):
             return None
-        with self._history.trusted_weights() as then:
-            trusted = None if then is None else self._mean_loss(self._history.recent.last_window)
-        if trusted is None or min(spikes.losses) <= trusted + FAR_ABOVE * spikes.tolerance * max(abs(trusted), 1.0):
-            return None
-        text = f"the weights grew in the first step, and give a loss of {spikes.losses[0]:.3g}"
-        return Failure("diverged", f"{text}, where those that the run began with give {trusted:.3g}")
+        for objective in self._state.objectives:
+            self._state.take_turn(objective)
+            if (first := objective.spikes.first_loss) is None:
+                continue
+            with self._history.trusted_weights() as then:
+                trusted = None if then is None else self._mean_loss(self._history.recent.last_window)
+            if trusted is not None and first - trusted > FAR_ABOVE * objective.spikes.tolerance * max(abs(trusted), 1):
+                text = f"the weights grew in the first step, and gave a loss of {first:.3g}"
+                return Failure("diverged", f"{text}, where those that the run began with give {trusted:.3g}")
+        return None
 
     def jumped_weights(self) -> Failure | None:
         """Where the losses swing, they cannot show a wrecked update, but the weights can."""

@@ -29,6 +29,17 @@ class Edits:
         self._strided: list[torch.Tensor] = []  # those of the remaining names
         self._unexamined = 0  # steps since `jumped` was last asked
         self._steps: deque[list[torch.Tensor]] = deque(maxlen=STEPS)  # [before, after]
+        self._starting_size = 0.0
+
+    def start(self) -> None:
+        self._starting_size = self._size()
+
+    def _size(self) -> float:
+        views = [some_entries(own) for own in self._weights.changing_parameters().values() if own.element_size() > 1]
+        return float(torch.cat(views).cpu().abs().double().norm()) if views else 0.0
+
+    def have_doubled_since_the_start(self) -> bool:
+        return self._size() > 2 * self._starting_size
 
     def forget(self) -> None:
         self._steps.clear()

@@ -87,6 +87,7 @@ class Quarantine:
         self.path, self.name = path, name
         self.entries: dict[int, Entry] = {}
         self.any_fatal = False
+        self._behind = False  # a write has failed, so the file lacks entries, and may end in half a line
 
     def adopt(self, entries: Iterable[Entry], size: int | None) -> int:
         """Take over an earlier list; the number of its entries that name another sample now, and are let go."""
@@ -106,6 +107,7 @@ class Quarantine:
     def _rewrite(self) -> None:
         entries = self.entries.values()
         self.any_fatal = any(entry.kind == "fatal" for entry in entries)
+        self._behind = True
         with optional_write(self.path):
             if self.path and (entries or self.path.exists()):
                 partial = self.path.with_suffix(".partial")
@@ -113,6 +115,7 @@ class Quarantine:
                 partial.replace(self.path)
                 _evidence_path(self.path).parent.mkdir(exist_ok=True)
                 replace_text(_evidence_path(self.path), "".join(map(Entry.evidence, entries)))
+            self._behind = False
 
     def add(
         self, index: int, step: int, position: int, reason: str, kind: Kind = "content", fingerprint: str | None = None
@@ -121,13 +124,17 @@ class Quarantine:
             return
         self.entries[index] = entry = Entry(index, self.name(index), step, position, reason, kind, fingerprint)
         self.any_fatal |= kind == "fatal"
-        if self.path:
+        if self._behind:
+            self._rewrite()
+        elif self.path:
+            self._behind = True
             with optional_write(self.path):
                 _evidence_path(self.path).parent.mkdir(exist_ok=True)
                 with _evidence_path(self.path).open("a") as file:
                     file.write(entry.evidence())
                 with self.path.open("a", encoding="utf-8", errors="replace") as file:
                     file.write(as_tsv([entry.cells()] if file.tell() else [COLUMNS, entry.cells()]))
+                self._behind = False
 
     def of_kind(self, indices: Iterable[int], kind: Kind, position: float = float("inf")) -> frozenset[int]:
         """Those of `indices` that had been found by `position`."""
