@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from rig import Rig, mse, spoilt
+from torch.utils.data import default_collate
 
 from resilient import Guard
 
@@ -87,3 +88,22 @@ def test_a_sample_that_raises_while_memory_is_short_is_no_bug():
 
     report = rig.step(spoilt(rig.batch(), [2]), loss)
     assert report.applied and [event.samples for event in report.events] == [[2], []]
+
+
+@pytest.mark.parametrize("can_be_cut", [False, True])
+def test_a_lack_of_memory_in_a_check_of_the_weights_hides_no_wrecked_update(can_be_cut):
+    """A batch that can be cut is measured in part. One that cannot is left to the others of its window."""
+    rig, too_large = Rig(accumulation=2, recovery={"snapshot_steps": 5, "trust_steps": 2}), []
+
+    def loss(model, batch):
+        fits = len(batch["x"]) < 8 or not any(torch.equal(batch["x"], own["x"]) for own in too_large)
+        return mse(model, batch) if fits else out_of_memory(model, None)
+
+    rig.train(36, loss)
+    for batch in (window := [rig.batch(), rig.batch()]):
+        samples = [{key: value[row] for key, value in batch.items()} for row in range(8)]
+        rig.guard.step(loss, samples, collate=default_collate) if can_be_cut else rig.step(batch, loss)
+    too_large += window[: 1 + can_be_cut]
+    for parameter in rig.net.parameters():
+        parameter.data.mul_(100)
+    assert not rig.guard.verify() and rig.net.head.weight.abs().max() < 5

@@ -143,14 +143,19 @@ class Probes:
         """Over all ranks."""
         with self._strategy.trials(together=True) as run:
             own = [self._loss(batch, run) for batch in batches if batch.share]
-        losses = [loss for ranks_own in self._strategy.ranks.gather(own) for loss in ranks_own]
+        losses = [loss for ranks_own in self._strategy.ranks.gather(own) for loss in ranks_own if loss is not None]
         return sum(losses) / len(losses) if losses else None
 
-    def _loss(self, batch: MicroBatch, run: RunTrial) -> float:
-        """Infinite when the pass fails twice, the second time in the widest precision."""
-        precision = self._state.precision
+    def _loss(self, batch: MicroBatch, run: RunTrial) -> float | None:
+        """Infinite when the pass fails twice, the second time in the widest precision.
+
+        A lack of memory says nothing about the weights, so fewer samples are tried. None if even that does not fit.
+        """
+        precision, rows = self._state.precision, batch.kept
         for name in (precision.name, [precision.name, *precision.wider()][-1]):
             outcome = run(Trial(batch, name))
+            while outcome.symptom(Limits()) == "memory" and batch.can_be_cut and len(rows) > 1:
+                outcome = run(Trial(batch, name, rows := rows[: len(rows) // 2]))
             if outcome.error is None and math.isfinite(outcome.loss):
                 return outcome.loss
-        return math.inf
+        return None if outcome.symptom(Limits()) == "memory" else math.inf
