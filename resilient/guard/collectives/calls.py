@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,7 @@ class Call:
     def outputs(self) -> list[torch.Tensor]:
         return _tensors(self.arguments[:1])
 
+    @cached_property
     def outline(self) -> Outline:
         arguments = list(self.arguments)
         if self.method in ("gather", "scatter"):  # only the root has the list

@@ -152,7 +152,7 @@ class Lockstep:
         calls = self._list_calls()
 
         def hear(call: Call) -> Any:
-            calls.add(call.outline())
+            calls.add(call.outline)
             return call.run()
 
         with Listening(self._ranks, hear):
@@ -172,21 +172,21 @@ class Lockstep:
             if unexpected and of_all_ranks and not self._ranks.wait(self._all_come):
                 raise self._break_off()
             in_step = self._even if call.method in POINT_TO_POINT else None
-            if self.takes_turns and not (self._take_turn(call.outline()) if in_step is None else in_step):
+            if self.takes_turns and not (self._take_turn(call.outline) if in_step is None else in_step):
                 if self._split:  # which is done only where the loss does not depend on what comes back
                     return imitate(call, self._received)
                 raise self._break_off()
         self._count += 1
         if self._calls:
             self._ranks.collectives_entered += 1
-            self._calls.add(call.outline())
+            self._calls.add(call.outline)
         return call.run()
 
     def _note(self, call: Call) -> None:
         if not self.heard:
             self._received = {}
         self.heard = max(self.heard, Coupling.AMONG_GRADIENTS if self._gradients_ready() else Coupling.SOME)
-        if call.outline().arguments is None:
+        if call.outline.arguments is None:
             self.heard = Coupling.RAGGED
         inputs = call.inputs()
         self._sent += [(self._count, t.detach().sum(dtype=torch.float32)) for t in inputs if t.is_floating_point()]
@@ -225,7 +225,7 @@ class Lockstep:
         if self._shards and (request := self._shards.request):
             is_real = request.gathers and self._take_turn(request)
         else:
-            is_real = self._together and call.method not in POINT_TO_POINT and self._take_turn(call.outline())
+            is_real = self._together and call.method not in POINT_TO_POINT and self._take_turn(call.outline)
         return call.run() if is_real else imitate(call, self._received, self._alone)
 
     def _take_turn(self, request: object) -> bool:

@@ -12,6 +12,7 @@ from resilient.guard.events import Failure
 from resilient.guard.origin import Origin
 from resilient.guard.precision import DTYPES
 from resilient.guard.recovery.diagnosis import Finding
+from resilient.guard.recovery.learning import EPS, INITIAL_WEIGHTS, NEGATIVE_RATE
 from resilient.guard.strategy import Damage
 from resilient.guard.update import OUT_OF_MEMORY
 
@@ -80,14 +81,14 @@ def overflow_of(finding: Finding, precision: str, ranks: Sequence[int]) -> str:
 
 def with_known_cause(failure: Failure, step: int, update_origin: Origin | None, warnings: Mapping[str, str]) -> Failure:
     """Adds what earlier findings say about a failure, where they show that no rollback and no lower rate can help."""
-    if failure.cause in ("diverged", "collapsed") and "negative rate" in warnings:
-        return replace(failure, stop_because="the schedule would do it again", advice=warnings["negative rate"])
-    if step == 0 and "initial weights" in warnings and failure.cause in ("state", "code", "unknown"):
-        return replace(failure, stop_because="the model cannot make its first step", advice=warnings["initial weights"])
+    if failure.cause in ("diverged", "collapsed") and NEGATIVE_RATE in warnings:
+        return replace(failure, stop_because="the schedule would do it again", advice=warnings[NEGATIVE_RATE])
+    if step == 0 and INITIAL_WEIGHTS in warnings and failure.cause in ("state", "code", "unknown"):
+        return replace(failure, stop_because="the model cannot make its first step", advice=warnings[INITIAL_WEIGHTS])
     if failure.cause != "state" or failure.frozen:
         return failure
-    if "eps" in warnings:
-        return replace(failure, stop_because="the optimizer would do it again", advice=warnings["eps"])
+    if EPS in warnings:
+        return replace(failure, stop_because="the optimizer would do it again", advice=warnings[EPS])
     if update_origin:
         text = f"{failure.text}, {update_origin.phrase()} in the optimizer's step"
         why = "the optimizer would do it again" if update_origin.kind == "domain" else None

@@ -19,6 +19,8 @@ from resilient.guard.state.models import OUTSIDE
 from resilient.guard.state.weights import Weights
 
 Warnings = Iterator[tuple[str, str]]
+# The topics that explain a later failure. Run folders keep their warnings under these words.
+INITIAL_WEIGHTS, EPS, NEGATIVE_RATE = "initial weights", "eps", "negative rate"
 HUGE = 1e8
 # In updates. A branch that only some batches take needs time to show.
 CUT_OFF, STUCK_RATE, UNCHANGED, ZERO_GRADIENT, UNUSED = 20, 50, 100, 150, 200
@@ -62,7 +64,7 @@ class LearningChecks:
         if huge := [name for name, size in largest.items() if not size < HUGE]:
             size = largest[huge[0]]
             values = f"values up to {size:.3g}" if math.isfinite(size) else f"non-finite values ({size})"
-            yield "initial weights", (
+            yield INITIAL_WEIGHTS, (
                 f"{_listed(huge)} held {values} before the first step. Check the initialisation: torch.empty fills "
                 "nothing, and a checkpoint may lack some weights."
             )  # fmt: skip
@@ -76,7 +78,7 @@ class LearningChecks:
                     if eps
                     else "Set it above 0, such as 1e-8."
                 )
-                yield "eps", (
+                yield EPS, (
                     f"The optimizer's eps={eps:g} is 0 in {dtype}, the type of {_listed(own)}, so an update can "
                     f"divide by 0. {cure}"
                 )  # fmt: skip
@@ -109,7 +111,7 @@ class LearningChecks:
                 "number of steps, and look for an integer division."
             )  # fmt: skip
         if self._rate < -1e-6 * self._highest_rate:
-            yield "negative rate", (
+            yield NEGATIVE_RATE, (
                 "The learning rate has gone negative, so the model climbs its loss. Check the scheduler's number of "
                 "steps."
             )  # fmt: skip
