@@ -33,11 +33,15 @@ def _is_number(value: Any) -> bool:
     return abs(int(value)) < LARGEST if isinstance(value, Integral) else isinstance(value, Real)
 
 
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 ANYTHING = Kind("anything", lambda value: True)
 NUMBER = Kind("a number", _is_number)
 POSITIVE = Kind("a positive number", lambda value: _is_number(value) and 0 < value < LARGEST)
 NOT_NEGATIVE = Kind("a number of at least 0", lambda value: _is_number(value) and not value < 0)
-WHOLE = Kind("a whole number", lambda value: isinstance(value, Integral) and abs(int(value)) < 2**64)
+WHOLE = Kind("a whole number", lambda value: _is_whole(value) and abs(int(value)) < 2**64)
 COUNT = Kind("a count", lambda value: isinstance(value, Integral) and 0 <= int(value) < 2**62)
 TEXT = Kind("text", lambda value: isinstance(value, str))
 PATH = Kind("a path", lambda value: isinstance(value, str) and _can_be_a_path(value))

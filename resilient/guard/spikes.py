@@ -157,7 +157,8 @@ class SpikeDetector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key, attribute in SAVED_KEYS.items():
             if key in state:  # format 1 began with fewer
-                setattr(self, attribute, copy(state[key]))
+                saved = state[key]
+                setattr(self, attribute, list(saved) if isinstance(saved, (list, tuple)) else saved)
 
 
 class SwingingLoss(SpikeDetector):

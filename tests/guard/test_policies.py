@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from resilient import InputError
+from resilient.forms import WHOLE, mismatch
 from resilient.guard import rng
 from resilient.guard.clipping import make_clip
 from resilient.guard.options import RecoveryOptions
@@ -252,3 +253,14 @@ def test_a_vote_passes_when_every_ballot_does(cast):
     vote = Vote([field for ballot in cast for field in ballot], 1, "fp32", 1.0, 1.0, 1.0)
     expected = any(ballot.share for ballot in cast) and not any(ballot.fails(limits) for ballot in cast)
     assert vote.passes(limits) == expected
+
+
+def test_a_saved_history_of_losses_may_be_a_tuple():
+    spikes = SpikeDetector(1.0)
+    spikes.load_state_dict({**spikes.state_dict(), "history": (2.0, 3.0)})
+    assert spikes.observe(1.0, 0) and spikes.losses == [2.0, 3.0, 1.0]
+
+
+def test_true_is_no_whole_number_in_a_file():
+    assert mismatch({"seed": True}, {"seed": WHOLE}) == "seed is True, not a whole number"
+    assert mismatch({"seed": 1}, {"seed": WHOLE}) is None
