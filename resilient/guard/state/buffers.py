@@ -194,8 +194,7 @@ class Buffers:
 
 def _joined(vectors: list[torch.Tensor]) -> torch.Tensor:
     """In fp32."""
-    joined = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
-    return joined if joined.dtype is torch.float32 else joined.float()
+    return (vectors[0] if len(vectors) == 1 else torch.cat(vectors)).float()
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -26,7 +26,7 @@ class Counters(NamedTuple):
     absurd_samples: tuple[tuple[int, int], ...] = ()  # (attempt, fingerprint) of those lately left out though finite
 
     def next_attempt(self) -> Counters:
-        """This and `at_step` run in every step, and take a fifth of the time of `_replace`."""
+        """This and `at_step` run in every step, where `_replace` is slow. They rely on the order of the fields."""
         return tuple.__new__(Counters, (self[0] + 1, *self[1:]))
 
     def at_step(self, step: int) -> Counters:

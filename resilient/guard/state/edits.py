@@ -35,7 +35,7 @@ class Edits:
         self._starting_size = self._size()
 
     def _size(self) -> float:
-        views = [some_entries(own) for own in self._weights.changing_parameters().values() if own.element_size() > 1]
+        views = list(_entries_of(self._weights.changing_parameters()).values())
         return float(torch.cat(views).cpu().abs().double().norm()) if views else 0.0
 
     def have_doubled_since_the_start(self) -> bool:
@@ -59,7 +59,7 @@ class Edits:
             self._steps[-1][1] = self._copy()
 
     def _choose_entries(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        views = {name: some_entries(tensor) for name, tensor in tensors.items() if tensor.element_size() > 1}
+        views = _entries_of(tensors)
         self._names = sorted(views, key=lambda name: not views[name].is_contiguous())
         self._contiguous = [view for view in views.values() if view.is_contiguous()]
         self._strided = [view for view in views.values() if not view.is_contiguous()]
@@ -128,6 +128,10 @@ class Edits:
             return None
         before, after = (torch.stack(side).cpu() for side in zip(*steps))
         return (before.abs(), after.abs()) if before.is_complex() else (before.double(), after.double())
+
+
+def _entries_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: some_entries(tensor) for name, tensor in tensors.items() if tensor.element_size() > 1}
 
 
 def some_entries(tensor: torch.Tensor) -> torch.Tensor:

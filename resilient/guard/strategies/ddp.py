@@ -74,7 +74,8 @@ class DataParallel(Distributed):
     def vote(self, flags: Flags) -> Vote:
         """The one collective and the one read from the device that a healthy step adds."""
         numbers, names, from_buckets = self._exchange(flags)
-        vote, reducer = self._read(numbers, names, numbers.pop()), self.reducer
+        norm, reducer = numbers.pop(), self.reducer
+        vote = self._read(numbers, names, norm)
         if vote.total.raised:
             reducer.recover()
             return vote
