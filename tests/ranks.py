@@ -1,4 +1,4 @@
-"""Runs a module-level function on real gloo ranks, under a timeout, and returns what each one returned."""
+"""Runs a module-level function on real ranks, under a timeout, and returns what each one returned."""
 
 import gc
 import importlib.util
@@ -26,6 +26,17 @@ if multiprocessing.current_process().name != "MainProcess":
     gc.freeze()
 
 
+def as_a_host_of_its_own(number):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over loopback sockets."""
+    return {"NCCL_HOSTID": f"host-{number}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def _choose_gpu(rank, size):
+    if torch.cuda.device_count() < size:
+        os.environ.update(as_a_host_of_its_own(rank), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
 def _rank(file, name, arguments, rank, size, folder):
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -37,6 +48,8 @@ def _rank(file, name, arguments, rank, size, folder):
         if size > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+            if device == "cuda":
+                _choose_gpu(rank, size)
             backend = dist.get_default_backend_for_device(device)
             dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
         spec = importlib.util.spec_from_file_location("under_test", file)

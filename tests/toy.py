@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -150,3 +151,17 @@ def partly_frozen():
     weight = recipe.model.embed.requires_grad_(False).weight
     register_optimizer_step_post_hook(lambda *_: next(updates) == 45 and weight.data.fill_(float("nan")))
     return recipe
+
+
+def with_a_device_side_assert(scratch):
+    """Once, the last rank looks up a row that does not exist. A GPU is of no use to the process after that."""
+    recipe, calls, mark = build(), itertools.count(), Path(scratch, "struck")
+    last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+
+    def loss(model, batch):
+        if next(calls) == 30 and last and not mark.exists():
+            mark.touch()
+            nn.functional.embedding(batch["index"] + SIZE, batch["x"])
+        return mse(model, batch)
+
+    return replace(recipe, loss=loss)

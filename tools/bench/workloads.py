@@ -18,6 +18,7 @@ BATCH = {"mlp": 32, "transformer": 8, "tts": 8, "asr": 8, "timeseries": 64}
 FOR_A_GPU = {
     "transformer-25m": {"width": 512, "layers": 8, "length": 256},
     "transformer-85m": {"width": 768, "layers": 12, "length": 256},
+    "transformer-300m": {"width": 1024, "layers": 24, "length": 2048},
 }
 BATCH |= dict.fromkeys(FOR_A_GPU, 8)
 
@@ -57,7 +58,9 @@ class Transformer(nn.Module):
         self.embed, self.head = nn.Embedding(64, width), nn.Linear(width, 64)
         self.layers = nn.Sequential(
             *(
-                nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
+                nn.TransformerEncoderLayer(
+                    width, max(4, width // 64), 4 * width, 0.0, batch_first=True, norm_first=True
+                )
                 for _ in range(layers)
             )
         )
