@@ -74,6 +74,9 @@ def strike(what, scratch):
         sys.dont_write_bytecode = True  # Python would keep a .pyc file that the limit has cut short
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000 if what == "fill the disk" else -1, -1))
+    if what == "lose the folder":
+        Path(scratch, "run").rename(Path(scratch, "away"))
+        Path(scratch, "run").touch()
     if what == "wait":
         Path(scratch, "waiting").touch()
         while not Path(scratch, "go").exists():

@@ -25,9 +25,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.comparison import choose, count_events, make_parser, mapper, plain_result, print_header, print_row, summary
+from bench.comparison import choose, count_events, make_parser, mapper, plain_result, summary
 from bench.healthy import WORKLOADS
 from bench.loops import Outcome, Unavailable, Workload, train_guarded
+from bench.ranks import table
 
 COLUMNS = [
     "Workload", "What is special", "Baseline", "Plain", "Guarded", "Limit",
@@ -79,14 +80,14 @@ def judge(workload: Workload, pairs: list[Pair]) -> list[str]:
     scores = [f"{baseline:.3g}", mean_and_spread(plain), mean_and_spread(guarded), f"{limit:.3g}"]
     actions = ", ".join(f"{count} {action}" for action, count in events.most_common()) or 0
     counts = [f"{equal} of {len(pairs)}", lost, actions, warnings]
-    print_row([workload.__name__, summary(workload), *scores, *counts, ", ".join(reasons) or "ok"])
+    table([workload.__name__, summary(workload), *scores, *counts, ", ".join(reasons) or "ok"])
     return reasons
 
 
 def compare(workloads: list[Workload], seeds: range, jobs: int, cache: Path | None, options: dict[str, Any]) -> int:
     """Prints the table, and returns the exit code."""
     failed, skipped = [], []
-    print_header(COLUMNS)
+    table(COLUMNS, header=True)
     with mapper(jobs) as run_all:
         results = [run_all(partial(train_pair, workload, cache, options), seeds) for workload in workloads]
         for workload, pairs in zip(workloads, results):

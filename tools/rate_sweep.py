@@ -16,8 +16,9 @@ from pydoc_data.topics import topics
 
 import torch
 from accelerate import Accelerator
-from bench.comparison import mapper, positive, print_header, print_row
+from bench.comparison import mapper, positive
 from bench.loops import caught_warnings
+from bench.ranks import table
 from torch import nn
 from torch.nn import functional as F
 
@@ -105,13 +106,13 @@ def main() -> int:
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--jobs", type=positive, default=1)
     arguments, silent = parser.parse_args(), 0
-    print_header(["Peak rate", "Plain", "Clipped", "Guarded", "What the guard did"])
+    table(["Peak rate", "Plain", "Clipped", "Guarded", "What the guard did"], header=True)
     with mapper(arguments.jobs) as run_all:
         for rate in arguments.rates:
             runs = {loop: list(run_all(train, [(loop, rate, s) for s in range(arguments.seeds)])) for loop in LOOPS}
             cells = [", ".join(f"{scores[-1]:.2f}" for scores, _ in runs[loop]) for loop in LOOPS]
             said = sum((own for _, own in runs["guarded"]), Counter())
-            print_row([f"{rate:g}", *cells, ", ".join(f"{count} {what}" for what, count in said.items()) or "nothing"])
+            table([f"{rate:g}", *cells, ", ".join(f"{count} {what}" for what, count in said.items()) or "nothing"])
             silent += sum(
                 ends_far_above_its_best(scores) and not own["warning"] + own["stop"] for scores, own in runs["guarded"]
             )

@@ -16,8 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.comparison import choose, count_events, make_parser, mapper, plain_result, print_header, print_row, summary
+from bench.comparison import choose, count_events, make_parser, mapper, plain_result, summary
 from bench.loops import Outcome, Workload, train_guarded
+from bench.ranks import table
 from bench.unstable import WORKLOADS
 
 GUARDS = {"zclip": {"clip": "zclip"}, "norm": {"clip": "norm"}, "default": {}}
@@ -51,14 +52,14 @@ def main() -> int:
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     options = {"recovery": {"spike_tolerance": None}} if arguments.clip_only else {}
     crashes = 0
-    print_header(["Run", "Where the spikes come from", "Plain is hurt on", *LOOPS])
+    table(["Run", "Where the spikes come from", "Plain is hurt on", *LOOPS], header=True)
     with mapper(arguments.jobs) as run_all:
         results = [run_all(partial(train_all, workload, arguments.cache, options), seeds) for workload in workloads]
         for workload, result in zip(workloads, results):
             by_seed = list(result)
             hurt = f"{sum(map(is_hurt, by_seed))} of {len(seeds)}"
             cells = [cell([outcomes[loop] for outcomes in by_seed]) for loop in LOOPS]
-            print_row([workload.__name__, summary(workload), hurt, *cells])
+            table([workload.__name__, summary(workload), hurt, *cells])
             crashes += sum(count_events(outcomes.values())["crash"] for outcomes in by_seed)
     return int(crashes > 0)
 

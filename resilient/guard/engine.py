@@ -17,11 +17,11 @@ from resilient.guard.interventions import Interventions
 from resilient.guard.objective import Objective
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.recovery import explanations, lost_data, policy
-from resilient.guard.recovery.jumps import harmful_jump
 from resilient.guard.recovery.learning import LearningChecks
 from resilient.guard.recovery.loss_watch import LossWatch
 from resilient.guard.recovery.probes import Probes
-from resilient.guard.recovery.window import Resolution, WindowRecovery
+from resilient.guard.recovery.resolution import Resolution
+from resilient.guard.recovery.window import WindowRecovery
 from resilient.guard.report import Report, Turn, report_of
 from resilient.guard.spikes import Limits
 from resilient.guard.state.registry import TrainState
@@ -376,7 +376,7 @@ class Engine:
             sound &= self._survives(self._watch.at_the_end())
         if verdict := lost_data.verdict(self.state.lost_samples.lost, self.state.lost_samples.offered):
             self.events.warn("lost data", verdict, update=True)
-        return sound and (recent is None or self._survives(harmful_jump(self.state, self._probes, recent)))
+        return sound and (recent is None or self._survives(self._probes.harmful_jump(recent)))
 
     def _probe(self) -> bool:
         return self.check() and self._survives(self._watch.divergence())

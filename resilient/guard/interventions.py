@@ -18,7 +18,7 @@ from resilient.guard.ranks import Ranks
 from resilient.guard.recovery import explanations, policy
 from resilient.guard.recovery.diagnosis import Finding
 from resilient.guard.recovery.probes import Probes
-from resilient.guard.recovery.window import Resolution
+from resilient.guard.recovery.resolution import Resolution
 from resilient.guard.state.registry import TrainState
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +17,6 @@ from resilient.guard import rng
 from resilient.guard.build import build_engine
 from resilient.guard.engine import Engine
 from resilient.recipe import Recipe
-from resilient.storage import optional_write, replace_text
-from resilient.trainer.data.quarantine import as_tsv
 from resilient.trainer.losses import evaluation_of, place_state
 from resilient.trainer.optimizers import build_optimizers
 from resilient.trainer.schedule import Schedule, TorchSchedule
@@ -103,19 +99,3 @@ def _schedule(job: Job, recipe: Recipe, optimizer: Any, stopping: Stopping) -> S
     if schedule.follows_validation and recipe.val_data is None:
         raise InputError("runner.lr_scheduler follows the validation, and the recipe has no val_data")
     return schedule
-
-
-def describe_recipe(recipe: Recipe, more: Mapping[str, Any], folder: Path) -> None:
-    """Write recipe.json, for the other commands and for a resume, and list the samples that the recipe refused."""
-    functions = {"predict": recipe.predict, "load": recipe.load}
-    record: dict[str, Any] = {name: f and f"{f.__module__}.{f.__qualname__}" for name, f in functions.items()}
-    record |= {"metadata": dict(recipe.metadata), "working_directory": str(Path.cwd()), **more}
-    with optional_write(folder / "recipe.json"):
-        replace_text(folder / "recipe.json", json.dumps(record))
-    if recipe.left_out:
-        shown = "; ".join(f"{name}: {reason}" for name, reason in recipe.left_out[:3])
-        log.warning(
-            "%d left out when the data was read (%s); see %s", len(recipe.left_out), shown, folder / "left_out.tsv"
-        )
-        with optional_write(folder / "left_out.tsv"):
-            replace_text(folder / "left_out.tsv", as_tsv([("name", "reason"), *recipe.left_out]))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import faulthandler
 import json
+import os
 import signal
 import sys
 import time
@@ -80,7 +81,7 @@ class ExitNotes:
             note = by_rank.get(rank) or read_json(self.folder / f"rank-{rank}.json")
             path, frozen = self.stack_files(rank)
             dump, when = "", 0.0
-            if frozen.exists():
+            if os.path.exists(frozen):  # noqa: PTH110 - it does not raise if the folder is away
                 path, dump = frozen, FROZEN
                 note = note if note.get("why") == "ended" else {}
             with suppress(OSError):

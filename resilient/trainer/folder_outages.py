@@ -15,6 +15,10 @@ T = TypeVar("T")
 LONGEST_PAUSE_S = 5.0
 
 
+class FolderAway(OSError):
+    """The outage has outlasted the wait."""
+
+
 @dataclass(frozen=True)
 class Patience:
     """There is an outage when the folder itself cannot be listed. Any other error is a file's own."""
@@ -24,7 +28,7 @@ class Patience:
     signalled: Callable[[], bool] = bool
 
     def __call__(self, action: Callable[[], T]) -> T:
-        """`action` calls no collective, and can be repeated. Past the limit, or after a signal, its error is raised."""
+        """`action` calls no collective, and can be repeated. Raises FolderAway past the limit, or after a signal."""
         deadline, tried = time.monotonic() + self.limit_s, False
         self._wait(deadline)  # since some calls take a folder that is away for an empty one
         while True:
@@ -41,7 +45,7 @@ class Patience:
         started, waited = time.monotonic(), False
         while reason := self._trouble():
             if (now := time.monotonic()) >= deadline or self.signalled():
-                return False
+                raise FolderAway(f"{self.folder} still cannot be read ({reason})")
             if not waited:
                 log.error("%s cannot be read (%s). Waiting for up to %.0f s.", self.folder, reason, deadline - now)
             time.sleep(min(0.1 + (now - started) / 4, LONGEST_PAUSE_S, deadline - now))

@@ -13,7 +13,7 @@ from resilient.guard.events import Event, Failure
 from resilient.guard.exceptions import FailedElsewhere
 from resilient.guard.report import Report
 from resilient.storage import RowLog
-from resilient.trainer.build import build, describe_recipe
+from resilient.trainer.build import build
 from resilient.trainer.checkpoints import contents
 from resilient.trainer.checkpoints.fine_tuning import find_start
 from resilient.trainer.checkpoints.manager import CheckpointManager
@@ -26,6 +26,7 @@ from resilient.trainer.evaluation.evaluator import Evaluator
 from resilient.trainer.losses import losses_at
 from resilient.trainer.monitoring.console import Progress
 from resilient.trainer.monitoring.tracking import Tracker
+from resilient.trainer.recipe_record import describe_recipe
 from resilient.trainer.settings import Job
 from resilient.trainer.stopping import TimeLimit
 from resilient.trainer.watchdog import Watchdog

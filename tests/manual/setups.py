@@ -30,7 +30,7 @@ def readme():
 
 def _untrained_run(folder, recipe):
     """A run folder for `resilient.load`. The recipes' own tests train theirs."""
-    from resilient.trainer.build import describe_recipe
+    from resilient.trainer.recipe_record import describe_recipe
 
     Path(folder, "final").mkdir(parents=True)
     describe_recipe(recipe, {}, Path(folder))

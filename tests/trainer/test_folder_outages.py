@@ -6,6 +6,7 @@ import resource
 from pathlib import Path
 
 import pytest
+from commands import Run
 from rig import Rig, spoilt
 
 from resilient.guard.state.trust import Trust
@@ -13,7 +14,7 @@ from resilient.trainer import folder_outages
 from resilient.trainer.checkpoints.store import CheckpointStore
 from resilient.trainer.checkpoints.writers import Writers
 from resilient.trainer.data.quarantine import Quarantine, read_entries
-from resilient.trainer.folder_outages import Patience
+from resilient.trainer.folder_outages import FolderAway, Patience
 
 
 def fail(*_, **__):
@@ -35,8 +36,18 @@ def test_a_rollback_waits_for_the_folder_and_then_removes_what_came_later(away):
 
 @pytest.mark.parametrize(("limit_s", "signalled"), [(0, False), (60, True)])
 def test_the_limit_or_a_signal_ends_the_wait(away, limit_s, signalled):
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FolderAway, match="run still cannot be read"):
         Patience(away, limit_s, lambda: signalled)(away.stat)
+
+
+@pytest.mark.parametrize("runner", ["default", "2cpus"])
+def test_a_run_whose_folder_stays_away_stops_and_can_go_on_later(tmp_path, runner):
+    run = Run(tmp_path / "run", f"runner={runner}", "recovery.outage_timeout_s=0.2", "recovery.disk_wait_s=0.2")
+    output = run.train(f"++recipe.scratch={tmp_path}", "++recipe.plan.at50='lose the folder'", code=3)
+    assert "run still cannot be read" in output and "Traceback" not in output
+    run.folder.unlink()
+    (tmp_path / "away").rename(run.folder)
+    assert "Resuming at step" in run.train() and run.summary["status"] == "finished"
 
 
 def test_an_error_of_one_file_is_not_waited_for(tmp_path, monkeypatch):

@@ -79,12 +79,3 @@ def plain_result(workload: Workload, seed: int, cache: Path | None) -> tuple[Out
         unfinished.write_text(json.dumps({"outcome": asdict(outcome), "baseline": baseline}))
         unfinished.replace(path)
     return outcome, baseline
-
-
-def print_row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_header(columns: list[str]) -> None:
-    print_row(columns)
-    print("|---" * len(columns) + "|")

@@ -15,6 +15,7 @@ from resilient.guard.recovery.diagnosis import Finding
 from resilient.guard.recovery.learning import EPS, INITIAL_WEIGHTS, NEGATIVE_RATE
 from resilient.guard.strategy import Damage
 from resilient.guard.update import OUT_OF_MEMORY
+from resilient.text import listed
 
 NAMED_SAMPLES = 5
 RECURRING_ABSURD = (
@@ -30,9 +31,8 @@ def on_ranks(ranks: Sequence[int]) -> str:
 
 def name_samples(samples: Sequence[int], names: Sequence[str], positional: bool = False) -> str:
     labels = [f"{s} ({names[i]})" if names and names[i] != str(s) else str(s) for i, s in enumerate(samples)]
-    more = f" and {len(labels) - NAMED_SAMPLES} more" if len(labels) > NAMED_SAMPLES else ""
     noun = "batch position" if positional else "sample"
-    return f"{noun}{'s' * (len(labels) > 1)} {', '.join(labels[:NAMED_SAMPLES])}{more}"
+    return f"{noun}{'s' * (len(labels) > 1)} {listed(labels, NAMED_SAMPLES)}"
 
 
 def symptom_of(finding: Finding) -> str:

@@ -17,6 +17,7 @@ from resilient.guard.shards import local
 from resilient.guard.state.checksums import checksums, read_scalars
 from resilient.guard.state.models import OUTSIDE
 from resilient.guard.state.weights import Weights
+from resilient.text import listed
 
 Warnings = Iterator[tuple[str, str]]
 # The topics that explain a later failure. Run folders keep their warnings under these words.
@@ -221,5 +222,4 @@ def _rounds_to_zero(eps: object, dtype: torch.dtype) -> bool:
 
 
 def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:4]) + f" and {len(ordered) - 4} more" * (len(ordered) > 4)
+    return listed(sorted(names), 4)

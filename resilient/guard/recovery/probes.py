@@ -88,6 +88,22 @@ class Probes:
         text = f"{name} has changed far more in one step than it does in training"
         return Failure("diverged", text, module=name.rpartition(".")[0] or None)
 
+    def harmful_jump(self, batches: Sequence[MicroBatch]) -> Failure | None:
+        """A failure if the weights have jumped, and now do worse on `batches` than at the start.
+
+        The loss alone may not show it: a wrecked classifier can be right on one batch, and is never far above chance.
+        """
+        if (failure := self.jumped_weights()) is None or self.caller_edited_weights():
+            return None
+        self._state.weights.buffers.save()
+        now, spikes = self._mean_loss(batches), self._state.objective.spikes
+        if now is None or (first := spikes.first_loss) is None:
+            return None
+        usual = min(first, spikes.bounds()[0])  # a young run's level may be that of the wrecked weights already
+        if now <= usual + max(abs(usual), abs(first)):
+            return None
+        return replace(failure, text=f"{failure.text}, and the loss has gone from {usual:.3g} to {now:.3g}")
+
     def wrecked_frozen(self, usual_loss: float, loss: float) -> Failure | None:
         if (name := self._history.wrecked_frozen()) is None:
             return None

@@ -2,41 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from resilient.guard import rng
-from resilient.guard.batches import MemoryPlan, MicroBatch, name_of
+from resilient.guard.batches import MicroBatch, name_of
 from resilient.guard.events import Failure
 from resilient.guard.exceptions import FailedElsewhere
 from resilient.guard.history import History
 from resilient.guard.incidents import Incidents
 from resilient.guard.recovery.cutting import Comparison, is_sample_mean
 from resilient.guard.recovery.diagnosis import Conditions, Finding, diagnose, where_it_began
-from resilient.guard.recovery.explanations import RESYNCED, damage_of, name_samples, on_ranks, overflow_of, symptom_of
+from resilient.guard.recovery.explanations import RESYNCED, damage_of, on_ranks, symptom_of
 from resilient.guard.recovery.probes import Probes
+from resilient.guard.recovery.resolution import Announce, Remedies, Resolution
 from resilient.guard.spikes import Limits
 from resilient.guard.state.registry import TrainState
 from resilient.guard.strategy import Damage, Strategy
 from resilient.guard.vote import SENT_ZEROS, Flags, Vote
 
 ROUNDS = 6
-UNMATCHED = "the collectives in the loss do not match between the ranks, whose batches could not be made the same size"
-
-
-@dataclass
-class Resolution:
-    """How a failed window ended. The engine keeps the counts, and decides about a failure."""
-
-    vote: Vote | None = None  # the one to apply
-    failure: Failure | None = None  # what no remedy cured, when there is no vote
-    left_out: list[tuple[Finding, Failure]] = field(default_factory=list)  # samples, and whole micro-batches
-    samples: tuple[int, int] = (0, 0)  # offered, and used by the last vote
-    memory: tuple[Failure, MemoryPlan] | None = None  # it passed in less memory; the most that any rank needed
-    overflow: Failure | None = None  # it passed in the vote's precision
-    evened_out: int = 0  # sound samples that were left out, so that all ranks have as many
-    doubtful: bool = False  # the loss is absurd, yet that is no fault of the model or of a few samples
-    wild: bool = False  # a micro-batch was left out for its finite loss
 
 
 class WindowRecovery:
@@ -44,22 +28,22 @@ class WindowRecovery:
 
     def __init__(
         self, state: TrainState, strategy: Strategy, history: History, probes: Probes, incidents: Incidents,
-        window: list[MicroBatch], accumulation: int, limits: Limits, announce: Callable[[str, Failure, str], object],
+        window: list[MicroBatch], accumulation: int, limits: Limits, announce: Announce,
     ) -> None:  # fmt: skip
         self._state, self._strategy, self._ranks, self._history = state, strategy, strategy.ranks, history
         self._probes, self._incidents, self._window, self._accumulation = probes, incidents, window, accumulation
         self._announce = announce
         self._limits = limits
-        self._remedied: list[tuple[Finding, Failure]] = []
         self._blown_up = False
         self._error: Exception | None = None
         self._resolution = Resolution()
+        self._remedies = Remedies(window, self._resolution, announce)
 
     def run(self, vote: Vote) -> Resolution:
         buffers, resolution, rounds = self._state.weights.buffers, self._resolution, 0
         self._precision, self._loss_scale = vote.precision, vote.loss_scale
-        unsettled = any(ballot.unweighed or ballot.out_of_step for ballot in vote.ballots)
-        meaningless = any(ballot.out_of_step == SENT_ZEROS for ballot in vote.ballots)
+        unsettled = vote.total.unweighed or vote.out_of_step
+        meaningless = SENT_ZEROS in vote.column("out_of_step")
         if meaningless or (unsettled and not vote.suspects(self._limits)):
             vote = self._redo()
         asks_again = False
@@ -84,17 +68,9 @@ class WindowRecovery:
                 return resolution
             self._remedy(findings)
             vote = self._redo()
-        resolution.samples, resolution.left_out = vote.samples(), self._of_kind("samples") + self._of_kind("batch")
-        if vote.out_of_step:
+        self._remedies.conclude(vote, self._state.precision.name)
+        if resolution.vote is None:
             buffers.put_back()
-            self._announce_dropped_samples("Left out.")
-            resolution.failure = Failure("data" if resolution.left_out else "unknown", UNMATCHED, rollback_helps=False)
-        elif vote.weight > 0:
-            resolution.vote = vote
-            self._announce_remedies()
-        else:
-            buffers.put_back()
-            resolution.failure = self._nothing_left()
         return resolution
 
     def _repair(self, damage: Damage, rank: int) -> Failure | None:
@@ -189,7 +165,7 @@ class WindowRecovery:
     def _remedy(self, findings: list[Finding]) -> None:
         for finding in findings:
             if finding.kind not in ("scale", "ordinary"):
-                self._remedied.append((finding, self._failure(finding.kind, [finding])))
+                self._remedies.add(finding, self._failure(finding.kind, [finding]))
         for finding in findings:
             own, micro_batch = finding.rank == self._ranks.rank, self._window[finding.micro_batch]
             if own and finding.layout:
@@ -263,69 +239,7 @@ class WindowRecovery:
     def _incident(self, kind: object, rank: int, micro_batch: int, text: str) -> str | None:
         return self._incidents.save(kind, rank, self._window[micro_batch], text, self._precision, self._loss_scale)
 
-    def _of_kind(self, kind: str) -> list[tuple[Finding, Failure]]:
-        return [(finding, failure) for finding, failure in self._remedied if finding.kind == kind]
-
-    def _nothing_left(self) -> Failure:
-        self._announce_dropped_samples("Left out.")
-        if not (whole := self._note_whole_batches()):
-            return Failure("data", "no usable sample is left in the batch")
-        text = f"{whole[0][1].text} for the batch as a whole{_why_whole(whole[0][0])}"
-        return replace(whole[0][1], cause="data", text=text, ranks=sorted({finding.rank for finding, _ in whole}))
-
-    def _note_whole_batches(self) -> list[tuple[Finding, Failure]]:
-        whole = self._of_kind("batch")
-        self._resolution.wild = any(finding.wild for finding, _ in whole)
-        return whole
-
-    def _which(self, finding: Finding) -> str:
-        return f" of micro-batch {finding.micro_batch}" if len(self._window) > 1 else ""
-
-    def _announce_dropped_samples(self, remedy: str) -> None:
-        for finding, failure in self._of_kind("samples"):
-            positional = self._window[finding.micro_batch].batch.indices is None
-            who = name_samples(finding.samples, finding.names, positional) + self._which(finding) * positional
-            failure = replace(failure, cause="data", samples=finding.samples, text=f"{who} gave {failure.text}")
-            self._announce("drop_samples", failure, remedy)
-
-    def _announce_remedies(self) -> None:
-        """The window has passed, so these have worked."""
-        resolution = self._resolution
-        evened = " The loss gathers from all ranks, so each of the others left out as many." * bool(
-            resolution.evened_out
-        )
-        self._announce_dropped_samples(f"Left out, and the step was kept.{evened}")
-        for finding, failure in self._note_whole_batches():
-            failure = replace(
-                failure,
-                cause="data",
-                text=f"{failure.text} for the whole{self._which(finding) or ' batch'}{_why_whole(finding)}",
-            )
-            remedy = "It was left out, with no sample blamed, and the step was kept."
-            self._announce("drop_samples", failure, remedy)
-        if found := self._of_kind("transient"):
-            failure = replace(_on_all_ranks(found), cause="memory" if found[0][0].symptom == "memory" else "transient")
-            self._announce("retry", failure, "It passed when run again; nothing was lost.")
-        if found := self._of_kind("memory"):
-            resolution.memory = _on_all_ranks(found), max((f.plan for f, _ in found), key=lambda plan: plan.splits)
-        if found := self._of_kind("overflow"):
-            failure = _on_all_ranks(found)
-            text = overflow_of(found[0][0], self._state.precision.name, failure.ranks)
-            resolution.overflow = replace(
-                failure, text=text, origin=failure.origin and replace(failure.origin, detail="")
-            )
-
 
 def _is_grave(finding: Finding) -> bool:
     """Whether it costs the update, or even the run."""
     return finding.kind in ("model", "too large") or (finding.most_fail and finding.symptom == "error")
-
-
-def _why_whole(finding: Finding) -> str:
-    return f" ({finding.obstacle})" if finding.obstacle else ""
-
-
-def _on_all_ranks(found: list[tuple[Finding, Failure]]) -> Failure:
-    """One failure for the findings of several ranks."""
-    (finding, failure), ranks = found[0], sorted({finding.rank for finding, _ in found})
-    return replace(failure, ranks=ranks, text=symptom_of(finding) + on_ranks(ranks))

@@ -14,6 +14,7 @@ from torch import nn
 from resilient.errors import InputError
 from resilient.recipe import Recipe
 from resilient.run_folder import read_json, read_recipe, run_of
+from resilient.text import listed
 from resilient.trainer.checkpoints import files
 from resilient.trainer.checkpoints.export import LAST
 from resilient.trainer.checkpoints.weights import Tensors, frozen_of, read_file, read_weights
@@ -81,7 +82,7 @@ def take_weights(recipe: Recipe, typed: str) -> None:
             if key in weights and key not in fitting
         ],
     }
-    lines = [f"{len(keys)} {kind}: {_listed(keys)}" for kind, keys in misfits.items() if keys]
+    lines = [f"{len(keys)} {kind}: {listed(keys, SHOWN)}" for kind, keys in misfits.items() if keys]
     if not any(isinstance(own[key], nn.Parameter) for key in fitting):
         raise InputError(f"no weight of init_from={typed} fits the model; {'; '.join(lines)}")
     for key, tensor in fitting.items():
@@ -116,7 +117,3 @@ def _unwrapped(weights: Tensors, model: nn.Module) -> Tensors:
     keys = model.state_dict().keys()
     own = {bare(key): key for key in keys}
     return {key if key in keys else own.get(bare(key), key): tensor for key, tensor in weights.items()}
-
-
-def _listed(keys: list[str]) -> str:
-    return ", ".join(keys[:SHOWN]) + (f" and {len(keys) - SHOWN} more" if len(keys) > SHOWN else "")

@@ -245,11 +245,11 @@ class CheckpointManager:
         self.disk_full, remedy = True, None
         if self.ranks.first:
             release_room(self.folder)
-            steps = self.store.steps()
             if self.store.unlinked:
                 remedy = f"Make room, and go on with resume_from_checkpoint={self.store.unlinked}"
             else:
-                remedy = f"Make room, and run the same command again: it goes on from step {max(steps, default=0)}."
+                newest = max(self.store.steps(), default=0)
+                remedy = f"Make room, and run the same command again: it goes on from step {newest}."
         raise TrainingStopped(
             self.engine.announce("stop", Failure("disk", text), str(self.ranks.share(remedy))).message
         )

@@ -28,7 +28,7 @@ from resilient.reporting.page import write_report
 from resilient.storage import RowLog, optional_write, replace_text
 from resilient.trainer.checkpoints import files
 from resilient.trainer.exit_notes import ExitNotes
-from resilient.trainer.folder_outages import Patience
+from resilient.trainer.folder_outages import FolderAway, Patience
 from resilient.trainer.launch.rendezvous import Launcher, Rendezvous, agent_memory
 from resilient.trainer.launch.restarts import RestartBudget
 from resilient.trainer.loop import Trainer
@@ -137,6 +137,9 @@ class Worker:
     def _review(self, budget: RestartBudget, agents_count: int, remembered: list[dict[str, Any]]) -> int | None:
         """The first rank claims the folder and reads how the last group ended. The exit code, if the run is over."""
         folder = self.job.folder
+        exits = self.notes.read(self.size, remembered) if agents_count else None
+        if exits and (codes := [note["code"] for note in exits.notes if note.get("why") == "ended"]):
+            return max(codes)
         names = ["rank"] if self.launcher and self.launcher.one_node else ["rank", "job"]
         try:
             self._locks = [run_folder.lock(folder, name) for name in names]
@@ -144,10 +147,7 @@ class Worker:
             log.error("error: %s", error)
             return BAD_INPUT
         console.set_up_logging(self.rank, folder)
-        if agents_count:
-            exits = self.notes.read(self.size, remembered)
-            if codes := [note["code"] for note in exits.notes if note.get("why") == "ended"]:
-                return max(codes)
+        if exits:
             self._restart = budget.spend(exits, agents_count)
         else:
             budget.reset()
@@ -261,7 +261,7 @@ class Worker:
             self._note_crash(error, lost=isinstance(error, dist.DistError) or "gloo" in text)
             code = RESTART_ME
         else:
-            code = BAD_INPUT if isinstance(error, InputError) else BUG
+            code = BAD_INPUT if isinstance(error, InputError) else STOPPED if isinstance(error, FolderAway) else BUG
             watchdog.note("ended", code=code)
             self._report_once(error, code)
         with suppress(Exception):
@@ -283,6 +283,9 @@ class Worker:
     def _report_once(self, error: BaseException, code: int) -> None:
         if not self.notes.first_to_report():
             log.debug("rank %d failed too:", self.rank, exc_info=error)
+            return
+        if code == STOPPED:
+            log.error("Stopped: %s. When it is back, run the same command again to go on.", error)
             return
         if code == BAD_INPUT:
             log.error("error: %s", error)

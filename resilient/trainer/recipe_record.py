@@ -1,0 +1,31 @@
+"""What a run folder says about its recipe."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from resilient.recipe import Recipe
+from resilient.storage import optional_write, replace_text
+from resilient.trainer.data.quarantine import as_tsv
+
+log = logging.getLogger("resilient")
+
+
+def describe_recipe(recipe: Recipe, more: Mapping[str, Any], folder: Path) -> None:
+    """Write recipe.json, for the other commands and for a resume, and list the samples that the recipe refused."""
+    functions = {"predict": recipe.predict, "load": recipe.load}
+    record: dict[str, Any] = {name: f and f"{f.__module__}.{f.__qualname__}" for name, f in functions.items()}
+    record |= {"metadata": dict(recipe.metadata), "working_directory": str(Path.cwd()), **more}
+    with optional_write(folder / "recipe.json"):
+        replace_text(folder / "recipe.json", json.dumps(record))
+    if recipe.left_out:
+        shown = "; ".join(f"{name}: {reason}" for name, reason in recipe.left_out[:3])
+        log.warning(
+            "%d left out when the data was read (%s); see %s", len(recipe.left_out), shown, folder / "left_out.tsv"
+        )
+        with optional_write(folder / "left_out.tsv"):
+            replace_text(folder / "left_out.tsv", as_tsv([("name", "reason"), *recipe.left_out]))
