@@ -5,32 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from resilient.errors import InputError
 from resilient.guard import rng
 from resilient.guard.batches import Batch, LossFunction, MicroBatch, Named, name_of
-from resilient.guard.events import EventLog, Failure
+from resilient.guard.events import EventLog
 from resilient.guard.history import History
 from resilient.guard.incidents import Incidents
 from resilient.guard.interventions import Interventions
-from resilient.guard.objective import Objective
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.recovery import explanations, lost_data, policy
 from resilient.guard.recovery.learning import LearningChecks
-from resilient.guard.recovery.loss_watch import LossWatch
 from resilient.guard.recovery.probes import Probes
 from resilient.guard.recovery.resolution import Resolution
 from resilient.guard.recovery.window import WindowRecovery
 from resilient.guard.report import Report, Turn, report_of
+from resilient.guard.soundness import Soundness
 from resilient.guard.spikes import Limits
 from resilient.guard.state.registry import TrainState
 from resilient.guard.strategy import Strategy
 from resilient.guard.update import OUT_OF_MEMORY, apply_update
 from resilient.guard.vote import Flags, Vote
 from resilient.options import unknown
-
-JUMP_STEPS = 10  # how often the weights of swinging losses are looked at
 
 
 class Engine:
@@ -44,8 +41,9 @@ class Engine:
         self._incidents = Incidents(folder, options.incident_disk_gb, state, self.ranks)
         self._probes = Probes(state, strategy, self.history, self._incidents)
         self._interventions = own = Interventions(state, self.history, self._probes, self.events, self.ranks, options)
-        self.give_up, self.announce = own.give_up, own.announce
-        self._watch = LossWatch(state, self.history, self._probes, self.events)
+        self.give_up, self.stop, self.announce = own.give_up, own.stop, own.announce
+        self._soundness = Soundness(state, self.history, self._probes, own, self.events, self.ranks, options)
+        self.check, self.snapshot_if_due = self._soundness.check, self._soundness.snapshot_if_due
         self._checks = {loss: LearningChecks(state.weights, loss, self.ranks) for loss in state.objectives}
         self._named = {objective.name: objective for objective in state.objectives if objective.name is not None}
         self._window: list[MicroBatch] = []
@@ -179,26 +177,10 @@ class Engine:
         return turn
 
     def _end_attempt(self, turns: list[Turn]) -> None:
-        state = self.state
-        state.step += bool(turns)
+        self.state.step += bool(turns)
         if turns and self.after_update:
             self.after_update()
-        healthy, ended = bool(turns), []
-        for turn in turns:
-            healthy &= turn.settled
-            ended += [turn.name] * turn.ends_a_stretch
-        high = [objective for objective in state.objectives if objective.spikes.streak]
-        if healthy and not high:
-            self.history.snapshots.count_healthy_update()
-        state.take_turn(state.objectives[-1])
-        if (high or ended) and not all(self._loss_is_sound(own, own.name in ended) for own in state.objectives):
-            return
-        if turns and state.step == 1 and not self._survives(self._probes.wrecked_from_the_start()):
-            return
-        if turns and state.step % self.options.snapshot_steps == 0:
-            self.snapshot_if_due()
-        elif turns and state.objective.swings and state.step % JUMP_STEPS == 0:
-            self._survives(self._probes.jumped_weights())
+        self._soundness.after_attempt(turns)
 
     def _limits(self) -> Limits:
         return Limits() if policy.absurd_samples_recur(self.state.counters) else self.state.objective.spikes.limits()
@@ -221,11 +203,12 @@ class Engine:
             lost.count(offered * first, bad, skipped)
         if not bad:
             return
-        for finding, failure in resolution.left_out:
-            lost.note(failure, len(finding.samples), finding.fingerprints)
+        for finding, cause in resolution.left_out:
+            lost.note(cause, len(finding.samples), finding.fingerprints)
             if finding.traceback:
                 self.events.show_once(finding.origin and finding.origin.source, finding.traceback.rstrip())
-        self._survives(lost_data.reason_to_stop(lost, self.options.max_bad_share))
+        if failure := lost_data.reason_to_stop(lost, self.options.max_bad_share):
+            self.give_up(failure)
         self._warn(lost_data.warnings(lost))
 
     def _update(self, window: list[MicroBatch], vote: Vote, doubtful: bool) -> Turn | None:
@@ -264,28 +247,6 @@ class Engine:
             self._warn(checks.after_update(self._probes.parameters_read))
         return Turn(objective.name, vote, update.clip_limit, rate, settled, ends_a_stretch)
 
-    def _loss_is_sound(self, objective: Objective, stretch_ended: bool) -> bool:
-        """Question a loss that stays high, or that has collapsed. False when that took a rollback."""
-        self.state.take_turn(objective)
-        if objective.spikes.streak >= self.options.spike_steps:
-            if not self._probe():
-                return False
-            if self._watch.rise_accepted():
-                self._start_history()  # a later rollback must not undo the edit
-        return not stretch_ended or self._survives(self._watch.after_stretch())
-
-    def snapshot_if_due(self) -> None:
-        if not self.check():
-            return
-        store = self.history.snapshots
-        due, replaces_the_only_one = self.ranks.share((store.due(self.state.step), store.room_for_one))
-        if due and not replaces_the_only_one:
-            self.history.snapshot()
-        elif due and not self.state.objective.spikes.streak and self._probe():  # it cannot wait to earn trust
-            self.history.snapshot(trusted=True)
-
-    # After a failure
-
     def _recover(self, window: list[MicroBatch], vote: Vote, accumulation: int) -> Resolution:
         recovery = WindowRecovery(
             self.state, self.strategy, self.history, self._probes, self._incidents, window, accumulation,
@@ -294,14 +255,6 @@ class Engine:
         resolution = recovery.run(vote)
         self._interventions.follow(resolution, window)
         return resolution
-
-    def stop(self, failure: Failure, why: str, advice: str | None = None) -> NoReturn:
-        self._interventions.stop(failure, why, advice)
-
-    def _survives(self, failure: Failure | None) -> bool:
-        if failure:
-            self.give_up(failure)
-        return failure is None
 
     def _warn(self, warnings: Iterable[tuple[str, str]]) -> None:
         for topic, message in warnings:
@@ -315,13 +268,7 @@ class Engine:
             raise InputError("the model has lazy modules; run one forward before the first step")
         for checks in self._checks.values():
             self._warn(checks.at_start())
-        self._start_history(trusted)
-
-    def _start_history(self, trusted: bool = True) -> None:
-        self.history.start()
-        self.check()
-        self.state.ema.adopt()
-        self.history.snapshot(trusted)
+        self._soundness.start_history(trusted)
         self._started = True
 
     def state_loaded(self, last_attempt: int = 0) -> None:
@@ -344,18 +291,6 @@ class Engine:
     def refill_budgets(self) -> None:
         self.state.counters = policy.refilled(self.state.counters)
 
-    def check(self) -> bool:
-        """Look for damage to the state, and repair it. False when that took a rollback."""
-        if self.history.checked_at != self.state.counters.attempt and (damage := self.history.find_damage()):
-            failure = explanations.damage_of(damage, self.state.weights.frozen())
-            if damage.source is None:
-                self.give_up(failure)
-                return False
-            self.history.resync(damage.source)
-            self.announce("resync", failure, explanations.RESYNCED.format(damage.source))
-        self.history.checked_at = self.state.counters.attempt
-        return not self.state.objective.swings or self._survives(self._probes.jumped_weights())
-
     def verify(self, final: bool = True, recent: Sequence[MicroBatch] | None = None) -> bool:
         """Check weights that no later step has vouched for. False when that took a rollback.
 
@@ -366,20 +301,10 @@ class Engine:
             raise RuntimeError("Guard.verify() was called in the middle of an accumulation window")
         if not self._started:
             self.start()
-        self.history.checked_at = None
-        self.history.edits.before_step()
-        sound = True
-        for objective in self.state.objectives:
-            self.state.take_turn(objective)
-            sound = sound and self._probe()
-        if final:  # also of the weights that a rollback has just brought back
-            sound &= self._survives(self._watch.at_the_end())
+        sound = self._soundness.verify(final)
         if verdict := lost_data.verdict(self.state.lost_samples.lost, self.state.lost_samples.offered):
             self.events.warn("lost data", verdict, update=True)
-        return sound and (recent is None or self._survives(self._probes.harmful_jump(recent)))
-
-    def _probe(self) -> bool:
-        return self.check() and self._survives(self._watch.divergence())
+        return sound and (recent is None or self._soundness.no_harmful_jump(recent))
 
     def send(self, message: Any) -> None:
         """Every rank gets `message` from `take_messages` once the present window has closed. Not collective."""

@@ -24,11 +24,11 @@ from resilient.guard.events import Event
 from resilient.guard.exceptions import FailedElsewhere, describe, is_out_of_memory
 from resilient.guard.ranks import PeerLost, Ranks
 from resilient.guard.sticky_errors import sticky_cause
-from resilient.reporting.page import write_report
-from resilient.storage import RowLog, optional_write, replace_text
+from resilient.storage import optional_write, replace_text
 from resilient.trainer.checkpoints import files
 from resilient.trainer.exit_notes import ExitNotes
 from resilient.trainer.folder_outages import FolderAway, Patience
+from resilient.trainer.launch.conclusion import conclude
 from resilient.trainer.launch.rendezvous import Launcher, Rendezvous, agent_memory
 from resilient.trainer.launch.restarts import RestartBudget
 from resilient.trainer.loop import Trainer
@@ -217,30 +217,13 @@ class Worker:
 
     def _conclude(self, status: str, reason: str | None, tracker_wait_s: float, quiet: bool = False) -> None:
         """Write the summary and the report, and say where things are."""
-        folder, trainer = self.job.folder, self.trainer
         if self._earlier_run:
             self._take_over()
-        newest = max(files.steps_in(folder), default=None)
-        attempts = trainer.attempt if trainer else RowLog(folder / "metrics.jsonl").last.get("attempt", 0)
-        step = trainer.step if trainer else newest or 0
-        checkpoint = None if newest is None else files.folder_of(folder, newest)
-        summary = run_folder.write_summary(
-            folder, status, step, attempts, self.size,
-            trainer.metrics if trainer else {}, reason=reason, best_step=trainer and trainer.best_step,
-            best_score=trainer and trainer.best_score, **(trainer.selection.record() if trainer else {}),
-            checkpoint=checkpoint and checkpoint.name, unsaved_steps=max(0, step - (newest or 0)),
-            saved_elsewhere=str(checkpoint.readlink()) if checkpoint and files.lies_elsewhere(checkpoint) else None,
-            disk_full=bool(trainer and trainer.checkpoints.disk_full),
-            quarantined=len(trainer.stream.quarantine.entries) if trainer else 0,
-        )  # fmt: skip
-        try:
-            write_report(folder)
-        except Exception as error:
-            log.warning("report.html could not be written (%s)", describe(error))
+        summary = conclude(self.job.folder, status, reason, self.size, self.trainer)
         if self.tracker:
             self.tracker.close(summary, tracker_wait_s)
         if not quiet:
-            log.info("\n".join(console.closing_lines(folder, summary)))
+            log.info("\n".join(console.closing_lines(self.job.folder, summary)))
 
     def _fail(self, error: BaseException) -> NoReturn:
         """A fault of the machine is worth a restart. A bug is not: it would only come back."""
