@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from commands import free_port
 from quick_hydra import compose_once
 from ranks import CONTEXT
@@ -15,6 +16,7 @@ from ranks import CONTEXT
 def _main(module, arguments, cwd, environment, paths, log):
     os.chdir(cwd)
     os.environ.update(environment, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)  # torch has read the variable already
     tempfile.tempdir = None
     compose_once()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
