@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from resilient.options import above, at_least
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NO_CAST = nullcontext()
+FP32_KERNELS = [(backend, kind) for backend in ("cuda", "mkldnn") for kind in ("matmul", "conv", "rnn")]
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -45,6 +46,27 @@ def _upcast(device_type: str) -> Iterator[None]:
     """Autocast to fp32, which also widens weights that are stored in half precision."""
     with torch.autocast(device_type, torch.float16):
         torch.set_autocast_dtype(device_type, torch.float32)  # the constructor accepts only half types
+        yield
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """fp32 kernels keep all bits of their inputs. With TF32, which is cuDNN's default, they keep ten.
+
+    torch has older and newer switches for it, and raises when an older one is read while they disagree. A model may
+    read one in forward, so both kinds are set. The newer ones have no reliable public name for cuDNN's RNNs.
+    """
+    with ExitStack() as undo:
+        for kernel in FP32_KERNELS:
+            undo.callback(torch._C._set_fp32_precision_setter, *kernel, torch._C._get_fp32_precision_getter(*kernel))
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(torch._C._set_cudnn_allow_tf32, torch._C._get_cudnn_allow_tf32())
+            torch._C._set_cudnn_allow_tf32(False)
+        for kernel in FP32_KERNELS:
+            torch._C._set_fp32_precision_setter(*kernel, "ieee")
         yield
 
 

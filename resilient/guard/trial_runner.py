@@ -17,6 +17,7 @@ from resilient.guard.loss_runner import LossRunner
 from resilient.guard.observers import Denominators, ParametersRead, WithoutRandomness
 from resilient.guard.origin_tracer import Lookout, OriginTracer
 from resilient.guard.own_gradients import OwnGradients
+from resilient.guard.precision import exact_fp32
 from resilient.guard.ranks import raise_if_peer_lost
 from resilient.guard.state.weights import Weights
 from resilient.guard.sticky_errors import raise_if_sticky
@@ -94,7 +95,7 @@ class TrialRunner:
             outcome.peak = float(peak)
 
     def _measure_comparably(self, trial: Trial, outcome: Outcome) -> None:
-        with WithoutRandomness(), torch.no_grad() if trial.loss_scale is None else nullcontext():
+        with exact_fp32(), WithoutRandomness(), torch.no_grad() if trial.loss_scale is None else nullcontext():
             with Denominators() as seen, ParametersRead() as read, self._last_output() as output:
                 loss = self._runner.forward(trial.micro_batch, trial.positions, trial.precision)
             if trial.loss_scale is not None:
