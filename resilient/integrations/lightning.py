@@ -132,15 +132,20 @@ class Run:
             refuse("the optimizer was replaced during the fit; add a parameter group to it, or call fit again")
         last, self._gradients = not trainer.fit_loop._should_accumulate(), {}
         call = self._step.next_call(batch_idx, last, kwargs)
+        steps = self._loop.optim_progress.optimizer.step
+        ready, completed = steps.total.ready, steps.total.completed
         # The guard casts and scales, since it must be able to choose another precision and another scale.
         own = {"scaler": None, "train_step_context": self._cast_cache} if self._mixed else {}
         with replaced(self._plugin, **own):
             report = driver.step(partial(self._step.loss, call), kwargs["batch"], last, trainer.accumulate_grad_batches)
             if not (last or driver.has_raised):
                 self._step.after_backward()
+        # An update that was skipped, or cut short on this rank, counts too. The ranks validate and save by that count.
+        if last and steps.total.ready == ready:
+            steps.increment_ready()
+        if last and steps.total.completed == completed:
+            steps.increment_completed()
         if last and not report.applied:
-            self._loop.optim_progress.optimizer.step.increment_ready()
-            self._loop.optim_progress.optimizer.step.increment_completed()
             call.outputs = None
         for parameter, gradient in self._gradients.items():  # Lightning leaves them for the hooks that follow
             parameter.grad = gradient

@@ -216,6 +216,18 @@ def case_lack_of_memory_is_met_exactly(folder):
     assert [loss for loss, _ in ours.witness.losses] == pytest.approx([loss for loss, _ in stock.witness.losses])
 
 
+@on(2)
+def case_an_update_that_runs_out_of_memory_on_one_rank_counts_on_all(folder):
+    class Hungry(Module):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 2 and rank() == 0:
+                raise torch.OutOfMemoryError("out of memory")
+
+    stock, ours = fit(folder, Module(), loader(4)), fit(folder, Hungry(), loader(4), {})
+    assert on_all_ranks(ours.trainer.global_step) == [8, 8] and same_weights(stock.model, ours.model)
+    assert ours.logger.interventions == {"resync": 1} or rank()
+
+
 def case_an_overflow_in_fp16_is_redone_in_a_wider_precision(folder):
     class Large(Module):
         def forward(self, x):

@@ -21,11 +21,15 @@ class Setting:
     sharded: bool = False
     shard_size: int | None = None  # of hybrid sharding
     simulated: bool = False
+    precision: str = "fp32"
+    workers: int = 0  # of each rank's loader
     ranks: tuple[int, ...] = (2, 3, 4)
 
 
 SETTINGS = {
     "DDP": Setting(),
+    "DDP, fp16": Setting(precision="fp16", ranks=(2, 3)),
+    "DDP, loader workers": Setting(workers=1, ranks=(2, 3)),
     "FSDP2": Setting(sharded=True),
     "FSDP2, hybrid": Setting(sharded=True, shard_size=2, ranks=(4,)),
     "GAN": Setting(loss="gan"),
@@ -42,12 +46,17 @@ ROUND = VARIANTS + [
     (n, ranks) for n, ranks in VARIANTS if ranks < 4 and not (SETTINGS[n].sharded or SETTINGS[n].simulated)
 ]
 
-SAMPLE_FAULTS = {"nan_sample": 20, "raising_sample": 6, "unreadable_sample": 8}
+WORKER_FAULTS = {"fatal_sample": 2, "hanging_sample": 0.5}
+SAMPLE_FAULTS = {"nan_sample": 20, "raising_sample": 6, "unreadable_sample": 8, "absurd_sample": 1} | WORKER_FAULTS
+FP16_FAULTS = {"forward_overflow": 2.5, "backward_overflow": 4}
 PASS_FAULTS = {"nan_gradient": 20, "nan_activation": 10, "oom_forward": 14, "oom_backward": 14, "batch_too_large": 1.5}
+PASS_FAULTS |= FP16_FAULTS
+UPDATE_FAULTS = {"oom_in_an_update": 1, "nan_moment": 1}
 WEIGHT_FAULTS = {"nan_weight": 3, "drifted_weight": 4, "wrecked_update": 1.2}
 PROCESS_FAULTS = {"killed_rank": 0.8, "hung_rank": 0.35, "killed_in_a_save": 1}
 STORAGE_FAULTS = {"data_outage": 2, "folder_outage": 1, "full_disk": 1}
-RATES = SAMPLE_FAULTS | PASS_FAULTS | WEIGHT_FAULTS | PROCESS_FAULTS | STORAGE_FAULTS  # the mean number in a run
+# The mean number of each in a run.
+RATES = SAMPLE_FAULTS | PASS_FAULTS | UPDATE_FAULTS | WEIGHT_FAULTS | PROCESS_FAULTS | STORAGE_FAULTS
 IN_A_RECOVERY = {
     "nan_gradient": 5, "nan_activation": 3, "oom_forward": 4, "oom_backward": 4, "nan_weight": 1, "drifted_weight": 0.5,
     "killed_rank": 0.3, "hung_rank": 0.1,
@@ -88,7 +97,7 @@ class Plan:
 
     @property
     def recovery(self) -> dict[str, float]:
-        hangs = any(strike.kind == "hung_rank" for strike in self.strikes)
+        hangs = any(strike.kind in ("hung_rank", "hanging_sample") for strike in self.strikes)
         memory = {"snapshot_memory_gb": 0} if self.snapshots_on_disk else {}
         return {**RECOVERY, **memory, "hang_timeout_s": SHORT_HANG_S if hangs else LONG_HANG_S}
 
@@ -124,6 +133,10 @@ def plan_of(seed: int, index: int) -> Plan:
 def _applies(kind: str, setting: Setting) -> bool:
     if kind == "drifted_weight":  # it shows only beside a replica
         return not setting.sharded or setting.shard_size is not None
+    if kind in FP16_FAULTS:
+        return setting.precision == "fp16"
+    if kind in WORKER_FAULTS or (kind == "data_outage" and setting.workers):  # a worker does not know the step
+        return kind in WORKER_FAULTS and setting.workers > 0
     return setting.host == "trainer" or kind not in TRAINER_ONLY
 
 
@@ -132,6 +145,8 @@ def _draw(kind: str, when: str, plan: Plan, draws: random.Random) -> Strike:
     strike = Strike(kind, step, draws.randrange(plan.ranks), when, place=draws.randrange(1000))
     if kind == "wrecked_update":
         return replace(strike, rank=None)
+    if kind in UPDATE_FAULTS:
+        return strike
     if kind == "killed_in_a_save":
         rank = strike.rank if plan.setting.sharded and strike.rank < (plan.setting.shard_size or plan.ranks) else 0
         return replace(strike, rank=rank, delay=draws.randrange(2 if rank else 20))

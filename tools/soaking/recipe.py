@@ -27,12 +27,12 @@ def command(plan: Plan, folder: Path) -> list[str]:
         "num_processes": plan.ranks, "train_batch_size": plan.batch_size, "max_train_steps": plan.steps,
         "gradient_accumulation_steps": plan.accumulation, "checkpointing_steps": SAVE_STEPS,
         "validation_steps": 3 * SAVE_STEPS, "strategy": "fsdp" if setting.sharded else "ddp",
-        "shard_size": setting.shard_size or "null", "num_workers": 0,
+        "shard_size": setting.shard_size or "null", "num_workers": setting.workers,
     }  # fmt: skip
     return [
         __name__ if setting.simulated else "resilient.train", f"run_dir={folder / 'run'}", f"seed={plan.seed}",
-        f"++recipe._target_={__name__}.build", f"++recipe.folder={folder}", "wandb.mode=disabled", "precision=fp32",
-        "ema.decay=0.9", *(f"runner.{key}={value}" for key, value in runner.items()),
+        f"++recipe._target_={__name__}.build", f"++recipe.folder={folder}", "wandb.mode=disabled", "ema.decay=0.9",
+        f"precision={setting.precision}", *(f"runner.{key}={value}" for key, value in runner.items()),
         *(f"recovery.{key}={value}" for key, value in plan.recovery.items()),
     ]  # fmt: skip
 

@@ -8,20 +8,23 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from resilient.guard import interventions
 from resilient.guard.recovery import window
 from resilient.guard.shards import local
 from soaking.ledger import Ledger, note
-from soaking.plan import PASS_FAULTS, SAMPLE_FAULTS, WEIGHT_FAULTS, Strike
+from soaking.plan import FP16_FAULTS, PASS_FAULTS, SAMPLE_FAULTS, UPDATE_FAULTS, WEIGHT_FAULTS, WORKER_FAULTS, Strike
 from soaking.workload import Batch, Samples
 
 AT_ONCE = {*WEIGHT_FAULTS, "killed_rank", "hung_rank"}
+GAINS = {"nan_sample": math.nan, "absurd_sample": 1e7}
 
 
 def is_recovering() -> bool:
@@ -34,6 +37,10 @@ def is_recovering() -> bool:
 
 def die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang() -> None:
+    threading.Event().wait()
 
 
 def _bad_samples(ledger: Ledger) -> dict[int, tuple[int, str]]:
@@ -61,17 +68,22 @@ class SpoiltSamples(Samples):
         if kind == "unreadable_sample":
             self._ledger.fire(number)
             raise OSError(f"sample {index} is corrupt")
-        return {**sample, "x": sample["x"] * math.nan} if kind == "nan_sample" else sample
+        if kind in WORKER_FAULTS:
+            self._ledger.fire(number)
+            (die if kind == "fatal_sample" else hang)()
+        return {**sample, "x": sample["x"] * GAINS[kind]} if kind in GAINS else sample
 
 
 class Saboteur:
-    """Wraps a loss function. Owns the batches that are too large for this rank."""
+    """Wraps a loss function. Owns the batches that are too large for this rank, and those that overflow in fp16."""
 
     def __init__(self, ledger: Ledger, model: nn.Module) -> None:
         self._ledger, self._bad = ledger, _bad_samples(ledger)
         self._layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
         self.parameters = list(model.parameters())  # sharding replaces them
         self._too_large: list[set[int]] = []
+        self._overflowing: list[tuple[set[int], int, Strike]] = []
+        register_optimizer_step_pre_hook(self._before_an_update)
 
     def __call__(self, loss: Callable[[Any, Batch], torch.Tensor], model: Any, batch: Batch) -> torch.Tensor:
         indices, recovering = batch["index"].tolist(), is_recovering()
@@ -81,18 +93,37 @@ class Saboteur:
         self._meet_samples(indices)
         for number, strike in self._ledger.due(PASS_FAULTS, recovering)[:1]:  # so that none hides another
             fire = partial(self._ledger.fire, number, recovering)
-            if strike.kind != "batch_too_large":
-                with self._layers[strike.place % len(self._layers)].register_forward_hook(partial(_hook, strike, fire)):
+            if strike.kind in FP16_FAULTS:
+                self._ledger.put_aside(number)
+                self._overflowing.append((set(indices), number, strike))
+            elif strike.kind != "batch_too_large":
+                with self._layer(strike).register_forward_hook(partial(_hook, strike, fire)):
                     return self._run(loss, model, batch, indices)
-            if len(indices) == self._ledger.plan.batch_size and fire():
+            elif len(indices) == self._ledger.plan.batch_size and fire():
                 self._too_large.append(set(indices))
         return self._run(loss, model, batch, indices)
 
+    def _layer(self, strike: Strike) -> nn.Module:
+        return self._layers[strike.place % len(self._layers)]
+
     def _run(self, loss: Callable[..., torch.Tensor], model: Any, batch: Batch, indices: list[int]) -> torch.Tensor:
-        value = loss(model, batch)
+        with ExitStack() as hooks:
+            for samples, number, strike in self._overflowing:
+                if samples.issuperset(indices):
+                    hook = partial(_overflow, strike, partial(self._ledger.fire, number))
+                    hooks.enter_context(self._layer(strike).register_forward_hook(hook))
+            value = loss(model, batch)
         if any(2 * len(large.intersection(indices)) > len(large) for large in self._too_large):
             raise torch.OutOfMemoryError("out of memory")
         return value
+
+    def _before_an_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        moments = [moment for own in optimizer.state.values() if (moment := local(own["exp_avg"])).numel()]
+        for number, strike in self._ledger.due(UPDATE_FAULTS)[:1] if moments else ():
+            self._ledger.fire(number)
+            if strike.kind == "oom_in_an_update":
+                raise torch.OutOfMemoryError("out of memory")
+            moments[strike.place % len(moments)].fill_(math.nan)
 
     def _meet_samples(self, indices: list[int]) -> None:
         found = [self._bad[index] for index in indices if index in self._bad]
@@ -118,7 +149,7 @@ class Saboteur:
         elif strike.kind == "killed_rank":
             die()
         else:
-            threading.Event().wait()
+            hang()
 
 
 def _hook(strike: Strike, fire: Callable[[], bool], _module: nn.Module, _inputs: Any, output: torch.Tensor) -> Any:
@@ -133,4 +164,20 @@ def _hook(strike: Strike, fire: Callable[[], bool], _module: nn.Module, _inputs:
         return spoil(output)
     if output.requires_grad:
         output.register_hook(spoil)
+    return None
+
+
+def _overflow(strike: Strike, fire: Callable[[], bool], _module: nn.Module, _inputs: Any, output: torch.Tensor) -> Any:
+    """A detour through large values. It changes nothing in a wider type, or at a lower loss scale."""
+
+    def detour(value: torch.Tensor, gain: float) -> torch.Tensor:
+        result = value * gain * gain / gain / gain
+        if value.isfinite().all() and not result.isfinite().all():
+            fire()
+        return result
+
+    if strike.kind == "forward_overflow":
+        return detour(output, 1024)
+    if output.requires_grad:
+        output.register_hook(partial(detour, gain=16))
     return None
