@@ -15,21 +15,23 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 from bench.ranks import CUDA, on_ranks, preload, table
-from bench.workloads import FOR_A_GPU
 
 from resilient.errors import InputError
 from resilient.trainer.launch import devices
 from resilient.trainer.settings import Runner
 
 ROOT = Path(__file__).parent.parent
-LIMITS_S = {"tests": 270, "memory": 90, "overhead": 200}
+LIMITS_S = {"tests": 300, "memory": 90, "overhead": 200}
 ROUNDS = 3
+MODELS = ["transformer-25m", "transformer-85m"] if CUDA else ["mlp"]
+TEST_WORKERS = 4
 
 
 class Row(NamedTuple):
@@ -50,7 +52,7 @@ def overhead(ranks: int) -> None:
     from overhead import measure
 
     preload("overhead")
-    for name in FOR_A_GPU if CUDA else ["mlp"]:
+    for name in MODELS:
         rounds = on_ranks(ranks, measure, name, ROUNDS)
         plain, ratio = statistics.median(r[0] for r in rounds), statistics.median(r[1] / r[0] for r in rounds)
         _report(Row(f"overhead, {name}", "measured", f"{ratio:.3f} x a plain step of {1000 * plain:.1f} ms"))
@@ -65,6 +67,7 @@ def run_part(part: str, ranks: int, log: Path) -> list[Row]:
     """In a process of its own, which a dead device or a hang cannot take the others down with."""
     if part == "tests":
         arguments = ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
+        arguments += ["-n", str(TEST_WORKERS)] if CUDA and find_spec("xdist") else []
     else:
         arguments = [__file__, "--part", part, "--ranks", str(ranks)]
     with log.open("w") as file:
