@@ -3,6 +3,8 @@
 import gc
 import itertools
 import random
+import resource
+import signal
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from torch.utils.data import default_collate
 
 from resilient import Recipe
 from resilient.guard.ranks import Ranks
@@ -230,3 +233,25 @@ def test_a_worker_collects_none_of_its_parents_garbage(no_collection):
 
     (loaded,) = read_ahead(Reader([0], collate), [Request((0,), 0)], workers=1, pin=False)
     assert loaded.data is True
+
+
+class InASmallContainer:
+    """Sample n has n kB. In a worker, no file can take 3 kB, and that holds in shared memory too."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, resource.RLIM_INFINITY))
+        return torch.full((250 * index,), float(index))
+
+
+@pytest.mark.parametrize(
+    "collate", [lambda own: [default_collate([one])[0] for one in own], list], ids=["stacked", "sent"]
+)
+def test_a_worker_without_shared_memory_uses_its_pipe_and_blames_no_sample(collate):
+    requests = [Request(indices, 0) for indices in [(1, 2), (1, 2, 5), (6, 7)]]
+    batches = list(read_ahead(Reader(InASmallContainer(), collate), requests, workers=1, pin=False))
+    assert [[int(sample.mean()) for sample in batch.data] for batch in batches] == [[1, 2], [1, 2, 5], [6, 7]]
+    assert [len(batch.retried) for batch in batches] == [0, 1, 0] and not any(batch.failures for batch in batches)

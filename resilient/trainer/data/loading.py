@@ -24,6 +24,7 @@ STORAGE_WORDS = re.compile(
     r"|timed out|timeout|connect|unreachable|unavailable|(failed to|unable to|cannot|could not) open|error opening",
     re.IGNORECASE,
 )
+SHARED_MEMORY = "</torch_"  # how torch names its files there, in every error about them
 SLIPS = (AttributeError, ImportError, LookupError, NameError, TypeError)  # bugs, whatever their words
 
 
@@ -186,7 +187,7 @@ class Reader:
                 if is_out_of_memory(error) and not loaded.retried:
                     loaded.retried.append((samples[0][0], describe(error)))
                     continue
-                if not (guilty := self.misfits([sample for _, sample in samples])):
+                if SHARED_MEMORY in str(error) or not (guilty := self.misfits([sample for _, sample in samples])):
                     raise
                 if is_storage_error(error):  # the collate function reads files
                     loaded.unread |= {samples[position][0]: True for position in guilty}
@@ -212,5 +213,7 @@ def _raised(action: Callable[[Any], Any], argument: Any) -> str | None:
     try:
         action(argument)
     except Exception as error:
+        if SHARED_MEMORY in str(error):  # no sample's fault
+            raise
         return describe(error)
     return None

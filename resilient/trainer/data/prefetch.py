@@ -12,6 +12,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 from collections import deque
@@ -26,11 +27,12 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from resilient.guard.exceptions import describe
-from resilient.trainer.data.loading import Loaded, Reader, Request
+from resilient.trainer.data.loading import SHARED_MEMORY, Loaded, Reader, Request
 
 PR_SET_PDEATHSIG = 1
 FIRST_WAIT_S, POLL_S = 0.5, 0.25
 AHEAD = 2  # batches for each worker
+NO_ROOM = "a lack of shared memory (/dev/shm) in a loader worker, which now uses a slower pipe,"
 
 
 class _AnsweringProcess(ForkProcess):
@@ -94,16 +96,29 @@ def _serve(reader: Reader, pipe: Any, number: int, workers: int) -> None:
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=number, num_workers=workers, seed=number, dataset=reader.dataset
     )
+    dumps: Callable[[Loaded], Any] = ForkingPickler.dumps
     with suppress(EOFError, ConnectionError):
         while True:
-            loaded = reader.attempt(pipe.recv())
-            loaded.samples = None  # not worth sending; they are read again if a batch is taken apart
-            try:
-                answer = ForkingPickler.dumps(loaded)
-            except Exception as error:
-                answer = ForkingPickler.dumps(Loaded(loaded.request, error=describe(error)))
+            answer, error = _answer(reader, request := pipe.recv(), dumps)
+            if error and SHARED_MEMORY in error and dumps is not pickle.dumps:
+                torch_worker._worker_info, dumps = None, pickle.dumps
+                answer, _ = _answer(reader, request, dumps, NO_ROOM)
             pipe.send_bytes(answer)
     os._exit(0)
+
+
+def _answer(
+    reader: Reader, request: Request, dumps: Callable[[Loaded], Any], after: str | None = None
+) -> tuple[bytes, str | None]:
+    """The pickled batch, and the error if it failed as a whole. `after` is the reason for a second try."""
+    loaded = reader.attempt(request)
+    if after:
+        loaded.retried += [(index, after) for index in request.indices[:1]]
+    loaded.samples = None  # not worth sending; they are read again if a batch is taken apart
+    try:
+        return dumps(loaded), loaded.error
+    except Exception as error:
+        return dumps(Loaded(request, error=describe(error))), describe(error)
 
 
 class Worker:
