@@ -36,7 +36,7 @@ def shard(model: Any) -> Any:
     return model
 
 
-def loop(name: str, guarded: bool, sharded: bool, precision: str) -> tuple[Any, Any]:
+def loop(name: str, guarded: bool, sharded: bool, precision: str = "fp32") -> tuple[Any, Any]:
     accelerator = tuned_accelerator()
     torch.manual_seed(0)
     recipe = workloads.build(name)
