@@ -141,22 +141,34 @@ class HangWatch:
         own = self._status
         absent: list[int] = []
         slow: list[int] = []
-        for rank, status in enumerate(self._statuses()):
+        for rank, status in enumerate(statuses := self._statuses()):
             before, worked_at = self._peers.get(rank, (status, 0))
-            worked_at = self._waited if status.work != before.work else worked_at
-            self._peers[rank] = status, worked_at
+            self._peers[rank] = status, self._waited if status.work != before.work else worked_at
             if status[:2] < own[:2]:
-                (absent if self._waited - worked_at >= BEATS - 3 else slow).append(rank)
+                (absent if self._is_idle(rank) else slow).append(rank)
+        # Those that have left the step may be waiting in a collective of the caller's, where they keep no watch.
+        if not (absent or slow or all(status.inside for status in statuses)) and self._is_idle(self._ranks.rank):
+            self._end(f"Rank {self._ranks.rank} is stuck in its step, and has done nothing for {self._waited_s:.0f} s.")
         if slow and self._waited == BEATS and not absent:
             log.warning("Rank %d is waiting in a step. %s is busy with other work.", self._ranks.rank, _listed(slow))
         if absent := absent or slow * (self._waited >= LONGEST_WORK * BEATS):
             status = self._peers[absent[0]][0]
             stuck = status.steps == own.steps and status.inside
             what = "is stuck in its step" if stuck else "has stopped calling guard.step"
-            waited = f"rank {self._ranks.rank} has waited {self._waited * self._timeout_s / BEATS:.0f} s for it"
-            message = f"{_listed(absent)} {what}, and {waited}. {'' if stuck else ADVICE}".strip()
-            self._ranks.store.set(f"{self._key}/ended", message)
-            end_process(message)
+            waited = f"rank {self._ranks.rank} has waited {self._waited_s:.0f} s for it"
+            self._end(f"{_listed(absent)} {what}, and {waited}. {'' if stuck else ADVICE}".strip())
+
+    def _is_idle(self, rank: int) -> bool:
+        """For almost a timeout."""
+        return self._waited - self._peers[rank][1] >= BEATS - 3
+
+    @property
+    def _waited_s(self) -> float:
+        return self._waited * self._timeout_s / BEATS
+
+    def _end(self, message: str) -> NoReturn:
+        self._ranks.store.set(f"{self._key}/ended", message)
+        end_process(message)
 
 
 def _bytes_moved() -> int:

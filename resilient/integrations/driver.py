@@ -57,7 +57,7 @@ class Driver:
         engine.history.after_snapshot = self._after_snapshot
         self._closed: list[MicroBatch] = []  # the last window
         self._in_step = self._stopped = False
-        self._verified: bool | None = False  # since the last update: None if not, else whether finally
+        self._verified: bool | None = False  # since the last micro-batch: None if not, else whether finally
         self._verdicts = Verdicts(engine)
         self._load(step, saved)
 
@@ -99,6 +99,7 @@ class Driver:
         reruns.before_step()
         self._optimizer_step = self.optimizer.step
         self._watch.steps += 1
+        self._verified = None  # a forward can change the weights too
         with self._events_followed(), replaced(self, _in_step=True), replaced(self.optimizer, step=self._on_update):
             report = self._engine.step(partial(reruns.loss, loss), batch, last, accumulation)
             if not last:
@@ -107,9 +108,7 @@ class Driver:
             self._closed, reruns.window = reruns.window, []
             self._verdicts.note(self._closed, report.applied)
             self.record.add_events(report.events)
-            if report.applied:
-                self._verified = None
-            else:
+            if not report.applied:
                 reruns.undo_tallies()
                 reruns.settle_tallies()
                 if self._engine.rewound_to is None:

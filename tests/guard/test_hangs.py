@@ -50,6 +50,18 @@ def test_a_rank_with_fewer_batches_is_named(then):
         assert code is not None and "Rank 1 has" in text and "fewer batches" in text
 
 
+def stuck_while_the_others_go_on():
+    rig = Rig(accumulation=2, recovery={"hang_timeout_s": TIMEOUT_S / 2})
+    rig.train(2)
+    rig.step(loss=mse if rig.rank else lambda *_: time.sleep(60))
+    dist.barrier()  # the loop's own, as Lightning has after each micro-batch
+
+
+def test_a_rank_that_is_stuck_in_a_step_which_the_others_have_left_ends_itself():
+    [(code, text)] = outputs(2, stuck_while_the_others_go_on, survivors=[0])
+    assert code == 1 and "Rank 0 is stuck in its step" in text
+
+
 def killed_in_forward(name):
     shape = getattr(shapes, name)()
     shape.step()

@@ -351,6 +351,20 @@ def case_checkpoints_resume_with_the_guard_and_without(folder):
     assert torch.load(folder / "after.ckpt", weights_only=True)["resilient"]["tensors"]
 
 
+def case_weights_that_go_bad_between_two_micro_batches_are_not_saved(folder):
+    class WreckAndSave(pl.Callback):
+        factors = [1.0, math.nan]
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if not (path := folder / "early.ckpt").exists():
+                module.head.weight.data.mul_(self.factors.pop())
+                trainer.save_checkpoint(path)
+
+    ours = fit(folder, Module(), loader(4), {}, callbacks=[WreckAndSave()], accumulate_grad_batches=2)
+    assert torch.load(folder / "early.ckpt", weights_only=True)["state_dict"]["head.weight"].isfinite().all()
+    assert ours.logger.interventions == {"rollback": 1}
+
+
 # Refusals
 
 
