@@ -47,6 +47,18 @@ def test_no_sound_sample_is_blamed_and_the_run_goes_on(second, raises):
         rig.guard.verify()
 
 
+@pytest.mark.parametrize("in_a_row", range(2, 7))
+def test_nan_in_one_experiment_after_another_does_not_make_a_raising_sample_a_bug(in_a_row):
+    rig, refusing, sound_calls = Rig(), struck(None, (), raises=True), itertools.count()
+    rig.train(3)
+
+    def loss(model, batch):
+        return refusing(model, batch) * (math.nan if next(sound_calls) < in_a_row else 1)
+
+    report = rig.step(spoilt(rig.batch(), [2]), loss)
+    assert report.applied and [event.samples for event in report.events] == [[2]]
+
+
 def test_one_fault_in_a_check_of_the_weights_hides_no_wrecked_update():
     for call in range(3):
         rig, counter = Rig(recovery={"snapshot_steps": 5, "trust_steps": 2}), itertools.count(-18)

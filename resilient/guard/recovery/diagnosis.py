@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -224,8 +225,9 @@ class _Questions:
                 self._calibrate(batch, precision)
             if not batch.can_be_cut or self._passes(self._try(batch, precision=precision)):
                 return replace(finding, kind="ordinary")
-        healthy_fails = all(self._healthy_fails(batch, finding, precision) for _ in range(2))  # once may be chance
-        if healthy_fails and not self._may_strike_any_batch(batch, finding):
+        ask_healthy = partial(self._healthy_symptom, batch, finding, precision)
+        on_healthy = ask_healthy() and ask_healthy()  # once may be chance
+        if on_healthy and not self._may_be_unrelated(batch, finding, on_healthy):
             return finding
         can_be_cut, kept = self._find_layout(batch), batch.kept
         guilty = bisect(kept, lambda rows: not self._passes(self._try(batch, rows, precision))) if can_be_cut else []
@@ -234,28 +236,33 @@ class _Questions:
             guilty = self._confirmed(batch, guilty, precision, finding.symptom)
             if guilty and (self.healthy or len(guilty) < len(kept)):
                 return replace(finding, kind="samples", positions=guilty)
-        if healthy_fails:
+        if on_healthy:
             return finding
         wild = finding.symptom == "absurd" and finding.loss - self.limits.center > WILD * self.limits.scale
         kind: Kind = "batch" if self.healthy or _holds_non_finite(batch.batch.data) else "model"
         return replace(finding, kind=kind, positions=kept, wild=wild, obstacle="" if can_be_cut else NO_LAYOUT)
 
-    def _may_strike_any_batch(self, batch: MicroBatch, finding: Finding) -> bool:
-        """As sqrt at 0 does once the model is good: a healthy batch that fails then says nothing of the weights."""
+    def _may_be_unrelated(self, batch: MicroBatch, finding: Finding, on_healthy: Symptom) -> bool:
+        """Whether the samples are still worth a search, though a healthy batch fails too.
+
+        A NaN there does not show that an exception is a bug. And sqrt at 0 may strike any batch once the model is good.
+        """
+        if finding.symptom == "error":
+            return on_healthy != "error"
         if self.conditions.blown_up or finding.symptom not in ("loss", "gradient"):
             return False
         self._locate(finding, batch)
         return finding.origin is not None and finding.origin.kind == "domain"
 
-    def _healthy_fails(self, batch: MicroBatch, finding: Finding, precision: str) -> bool:
-        """If it merely lacks memory, that says nothing about a failure of another kind."""
+    def _healthy_symptom(self, batch: MicroBatch, finding: Finding, precision: str) -> Symptom | None:
+        """If the healthy batch merely lacks memory, that says nothing about a failure of another kind."""
         if (healthy := self.healthy) is None:
-            return False
+            return None
         outcome = self.locator.run_healthy(self._trial(replace(healthy, loss=batch.loss), precision=precision))
         if outcome.error and healthy.loss is not batch.loss and type(outcome.error) is not type(self.error):
             outcome = self._try(healthy, precision=precision)  # another task's loss function, for another kind of batch
         symptom = outcome.symptom(self.limits)
-        return symptom is not None and (symptom != "memory" or finding.symptom == "memory")
+        return symptom if symptom != "memory" or finding.symptom == "memory" else None
 
     def _calibrate(self, batch: MicroBatch, precision: str) -> None:
         """With no history, the batch's own typical sample is the measure."""
