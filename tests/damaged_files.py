@@ -96,6 +96,7 @@ def speech(target):
     for audio in ({"array": [0.1], "sampling_rate": 2**62}, {"array": 0.1, "sampling_rate": 8000}):
         yield one_file("a.arrow", {"audio": [audio], "text": ["a"]}, decode=True), "its audio cannot be read"
     yield one_file("cuts.jsonl", json.dumps(LHOTSE_CUT).encode(), decode=True), "holds a wrong value"
+    yield one_file("a.csv", b"a.wav" + b",a" * 5000), "not clear which column holds the transcripts"
     yield one_file("a.txt", b" " * 900_000 + b"a"), "is not a corpus index"
     yield edited(sample(target, "b.lab"), "a.txt", b"1 2" + b" " * 900_000 + b"3"), None
     looped = replaced_by("1-2.trans.txt", sample(target, "trans.txt"), "corpus/wavs/1-2.trans.txt")

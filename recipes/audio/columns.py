@@ -35,6 +35,7 @@ _OTHER_WORDS = re.compile(
     "translation|notes?|comments?|description|title|source|license|phonemes|phones"
 )
 _SAMPLED_ROWS = 20
+_MOST_COMPARED = 20  # of the unnamed columns that may hold the text, since each is compared with every other
 
 
 class Columns:
@@ -72,7 +73,8 @@ class Columns:
         raise InputError(f"{self.path} has no column {listed(wanted)} for {key}. Its columns are {listed(self.names)}.")
 
     def take(self, role: str, names: Sequence[str]) -> Sequence[str]:
-        self.free = [name for name in self.free if name not in names]
+        taken = set(names)
+        self.free = [name for name in self.free if name not in taken]
         if names:
             self.roles[role] = names[0]
         return names
@@ -173,6 +175,8 @@ def text_columns(columns: Columns, first_audio: str) -> Sequence[str]:
 def _unnamed_text(columns: Columns, worded: list[str], audio: str) -> list[str]:
     """File lists put speakers and other labels beside the text, and LJSpeech puts the normalised text after it."""
     worded = [name for name in worded if not columns.mostly(name, _is_id)] or worded
+    if len(worded) > _MOST_COMPARED:
+        return []
     texts = [name for name in worded if not any(_labels(columns, name, other) for other in worded if other != name)]
     if len(texts) != 2:
         return texts if len(texts) == 1 else []

@@ -132,13 +132,14 @@ def _with_header(path: Path, delimiter: str, header: int, written: str) -> Itera
     if '"' in written:
         with contextlib.suppress(ValueError):
             names = [field_name(cell) for cell in _cells(written.rstrip(delimiter + " "), delimiter, 0)]
-    usual = [name for name in map(squeezed, names) if name in AUDIO_NAMES + TEXT_NAMES]
-    if repeated := [name for name in usual if usual.count(name) > 1]:
+    usual = Counter(name for name in map(squeezed, names) if name in AUDIO_NAMES + TEXT_NAMES)
+    if repeated := [name for name, count in usual.items() if count > 1]:
         raise InputError(f"{path}:{header} names the column {repeated[0]!r} twice")
     width, named = max((index for index, name in enumerate(names) if name), default=0) + 1, set(names) - {""}
     if names[0] in ("", "unnamed_0"):  # as pandas writes its index
         names[0] = "index"
-    names = [name if name and name not in names[:i] else f"column_{i + 1}" for i, name in enumerate(names[:width])]
+    firsts = {name: i for i, name in reversed(list(enumerate(names)))}
+    names = [name if name and firsts[name] == i else f"column_{i + 1}" for i, name in enumerate(names[:width])]
     for number, line in _records(path, delimiter):
         if number <= header:
             continue
