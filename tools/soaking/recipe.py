@@ -17,7 +17,7 @@ from resilient.trainer.losses import wrap_losses
 from soaking import workload
 from soaking.disk import Disk
 from soaking.ledger import Ledger
-from soaking.plan import SAVE_STEPS, Plan
+from soaking.plan import LONG_HANG_S, SAVE_STEPS, Plan
 from soaking.saboteur import Saboteur, SpoiltSamples
 
 
@@ -34,6 +34,7 @@ def command(plan: Plan, folder: Path) -> list[str]:
         f"++recipe._target_={__name__}.build", f"++recipe.folder={folder}", "wandb.mode=disabled", "ema.decay=0.9",
         f"precision={setting.precision}", *(f"runner.{key}={value}" for key, value in runner.items()),
         *(f"recovery.{key}={value}" for key, value in plan.recovery.items()),
+        f"recovery.slow_timeout_s={LONG_HANG_S}",  # which holds for a hang in the first step
     ]  # fmt: skip
 
 
