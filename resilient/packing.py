@@ -163,7 +163,8 @@ def _decoded(value: Any) -> Any:
     module, name = value.get("class", ("", ""))
     kind: Any = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if "tuple" in value:
-        return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, _decoded(value["tuple"]))
+        members = _decoded(value["tuple"])
+        return tuple.__new__(kind if hasattr(kind, "_fields") and len(kind._fields) == len(members) else tuple, members)
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         kind = dataclasses.make_dataclass("Record", list(value["fields"]))
     record = object.__new__(kind)

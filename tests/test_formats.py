@@ -43,6 +43,10 @@ def test_records_and_tensors_come_back_with_their_types():
     assert (type(back), type(back.milestones), back.point.x.tolist(), back.point.y) == (Record, Counter, [1, 1], 3)
 
 
+def test_a_named_tuple_with_another_number_of_fields_comes_back_as_a_plain_one():
+    assert repr(from_json(to_json(Point(1, 2)) | {"tuple": [1]})) == "(1,)"
+
+
 def test_a_named_class_is_never_called(tmp_path):
     made = from_json({"class": ["subprocess", "Popen"], "fields": {"args": ["touch", str(tmp_path / "ran")]}})
     assert type(made).__name__ == "Record" and not list(tmp_path.iterdir())
