@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import reprlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import nn
@@ -30,11 +30,11 @@ from resilient.integrations.users_wandb import UsersWandb
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-Result = TypeVar("Result")
 Models = nn.Module | Mapping[str, nn.Module]
 OneLossOptimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 Optimizers = OneLossOptimizers | Mapping[str, OneLossOptimizers]
 BATCHES = Kind("a whole number of batches, 1 or more", lambda value: WHOLE.fits(value) and value > 0)
+WHY_UNCUT = f"{NO_LAYOUT}; give guard.step the samples and collate="
 
 
 def _accelerator_may_come_first(init: Callable[..., None]) -> Callable[..., None]:
@@ -144,27 +144,27 @@ class Guard:
             raise InputError(
                 f"guard.step(loss, batch) takes the function loss(model, batch) first, not {reprlib.repr(loss)}"
             )
-        if collate and not (isinstance(batch, (list, tuple)) and batch):
-            raise InputError(f"with collate, the batch must be a list of samples, not {reprlib.repr(batch)}")
-        if collate and indices is not None and len(indices) != len(batch):
-            raise InputError(f"there are {len(indices)} indices for {len(batch)} samples")
-        indices = indices.tolist() if hasattr(indices, "tolist") else indices  # type: ignore[union-attr]
-        described = Batch.of_samples(batch, collate, indices) if collate else Batch(batch, indices)
-        described.why_uncut = f"{NO_LAYOUT}; give guard.step the samples and collate="
-        engine, loop = self._engine, self._loop
+        if indices is not None and hasattr(indices, "tolist"):
+            indices = indices.tolist()
+        described = _of_samples(batch, collate, indices) if collate else Batch(batch, indices)
+        described.why_uncut = WHY_UNCUT
+        engine = self._engine
         if not self._has_stepped:
-            loop.check_device()
+            self._loop.check_device()
             self._has_stepped = True
             if self._record:
                 self._record.begin(engine.state.counters.attempt)
-        self._check_gradients()
-        with loop.training():
-            last = loop.closes_window(engine.pending)
-            report = self._recording_a_stop(engine.step, loss, described, last, loop.accumulation)
-        if last:
-            self._log(report)
-        else:
+        if engine.pending:
+            self._check_gradients()
+        try:
+            report = self._loop.step(engine, loss, described)
+        except Exception as error:
+            self._record_the_end(error)
+            raise
+        if engine.pending:
             self._with_gradient = next((p for p in engine.state.weights.trained.values() if p.grad is not None), None)
+        else:
+            self._log(report)
         return report
 
     def flush(self) -> Report:
@@ -177,9 +177,9 @@ class Guard:
             self._send(report := self._engine.flush())
             return report
         self._check_gradients()
-        with self._loop.training():
+        with self._training():
             self._loop.window_ends_early()
-            report = self._recording_a_stop(self._engine.flush)
+            report = self._engine.flush()
         self._log(report)
         return report
 
@@ -189,8 +189,8 @@ class Guard:
         Returns False when they were broken, and have been rolled back. Otherwise an open window stays open.
         """
         was_open = self._engine.pending
-        with self._loop.training():
-            sound = self._recording_a_stop(self._engine.verify)
+        with self._training():
+            sound = self._engine.verify()
         if was_open and not self._engine.pending:
             self._loop.window_ends_early()
         return sound
@@ -217,29 +217,42 @@ class Guard:
         self._loop.log(report, self._engine.events.counts)
         if self._record:
             self._record.add(report)
-        self._send(report)
+        if report.vitals or report.warnings:
+            self._send(report)
 
     def _send(self, report: Report) -> None:
         if self._engine.ranks.first:
             self._wandb.send(report)
 
-    def _recording_a_stop(self, call: Callable[..., Result], *arguments: Any) -> Result:
+    @contextmanager
+    def _training(self) -> Iterator[None]:
         try:
-            return call(*arguments)
-        except TrainingStopped:
-            if self._record:
-                self._record.write_page(stopped=True)
-            raise
+            with self._loop.training():
+                yield
         except Exception as error:
-            self._engine.lost_device.report(error)
+            self._record_the_end(error)
             raise
 
+    def _record_the_end(self, error: Exception) -> None:
+        if not isinstance(error, TrainingStopped):
+            self._engine.lost_device.report(error)
+        elif self._record:
+            self._record.write_page(stopped=True)
+
     def _check_gradients(self) -> None:
-        if self._engine.pending and self._with_gradient is not None and self._with_gradient.grad is None:
+        if self._with_gradient is not None and self._with_gradient.grad is None:
             raise InputError(
                 "the gradients were cleared in the middle of an accumulation window; "
                 "remove zero_grad() from your loop, since the guard clears them after each update"
             )
+
+
+def _of_samples(samples: Any, collate: Callable[[list[Any]], Any], indices: Sequence[int] | None) -> Batch:
+    if not (isinstance(samples, (list, tuple)) and samples):
+        raise InputError(f"with collate, the batch must be a list of samples, not {reprlib.repr(samples)}")
+    if indices is not None and len(indices) != len(samples):
+        raise InputError(f"there are {len(indices)} indices for {len(samples)} samples")
+    return Batch.of_samples(samples, collate, indices)
 
 
 def _loop_of(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from resilient.common.schema import unknown
 from resilient.errors import InputError
 from resilient.guard import rng
 from resilient.guard.environment import Hooks
-from resilient.guard.events import Event, EventLog, Failure
+from resilient.guard.events import EventLog, Failure
 from resilient.guard.health.soundness import Soundness
 from resilient.guard.insight.inspector import Inspector, Outside
 from resilient.guard.insight.spikes import Carriers, Spike
@@ -37,7 +37,7 @@ from resilient.guard.state.schema import check_format, check_guard_state
 from resilient.guard.state.snapshots import Snapshot
 from resilient.guard.state.whole import parts_of_the_first_ranks, whole_on_the_first_rank
 from resilient.guard.step.batches import Batch, LossFunction, MicroBatch, Named
-from resilient.guard.step.vote import Flags, Vote
+from resilient.guard.step.vote import Flags
 from resilient.guard.torch_internals import patches
 from resilient.guard.updater import Updater
 
@@ -97,6 +97,7 @@ class Engine:
         # A supervised run looks for the sample after its restart.
         self.lost_device = LostDevice(None if supervised else folder, options.incident_disk_gb, self._evidence)
         self._waiting: list[tuple[Mapping[str, LossFunction], Batch]] = []  # named losses run when the window closes
+        self.pending = 0  # the micro-batches in the open window
         self._lost = 0  # samples of the present attempt, which all its losses share
         self._started, self._draws = False, rng.Draws(self.ranks.device)
         strategy.prepare()
@@ -110,37 +111,34 @@ class Engine:
         """Train on one micro-batch. The `last` of a window closes it; a full window has `accumulation` of them."""
         self._watch.steps += 1
         with self._watch:
-            if None not in self._updaters or not callable(loss):
+            if not ((updater := self._updaters.get(None)) and callable(loss)):
                 self._check_names(loss)
-            if not (self._window or self._waiting):
+            if not self.pending:
                 self._begin_attempt()
-            if None in self._updaters:
-                turns = self._step_only_loss(loss, batch, last, accumulation)  # type: ignore[arg-type]
+            if updater:
+                rng_state = self._draws.before_pass() if batch.seed is None else {"seed": batch.seed}
+                self._add(updater, MicroBatch(loss, batch, rng_state), last, accumulation)  # type: ignore[arg-type]
+                turns = self._close_window(updater, accumulation, first=True) if last else []
             else:
                 self._waiting.append((loss, batch))  # type: ignore[arg-type]
+                self.pending += 1
                 turns = self._take_turns(accumulation) if last else []
             if last:
                 self._end_attempt(updated=bool(turns))
-        return self._report(turns, self.events.take() if last else ())
-
-    @property
-    def pending(self) -> int:
-        """The micro-batches in the open window."""
-        return len(self._window) + len(self._waiting)
+        return self._report(turns)
 
     def flush(self) -> Report:
         """Close the open window, if there is one, as if it had been meant to be this short."""
         if not (count := self.pending):
-            return self._report([], ())
+            return self._report([], with_events=False)
         with self._watch:
             if self._waiting:
                 turns = self._take_turns(count)
             else:
                 self._strategy.cut_short()
-                turn = self._close_window(self._updaters[None], count, first=True)
-                turns = [turn] if turn else []
+                turns = self._close_window(self._updaters[None], count, first=True)
             self._end_attempt(updated=bool(turns))
-        return self._report(turns, self.events.take())
+        return self._report(turns)
 
     def verify(self, depth: Depth = "final", snapshot: bool = False) -> bool:
         """Check weights that no later step has vouched for. False when that took a rollback.
@@ -197,7 +195,7 @@ class Engine:
             saved = parts_of_the_first_ranks(pack(saved), state.shards(), self.ranks).unpack()
         check_guard_state(saved, state)
         state.load(is_guards_own, saved)
-        self._window, self._waiting, self._started = [], [], False
+        self._window, self._waiting, self.pending, self._started = [], [], 0, False
 
     # For checkpoints. Their keepers are the first rank, or under FSDP every rank.
 
@@ -224,13 +222,13 @@ class Engine:
 
     # The parts of a step
 
-    def _report(self, turns: list[Turn], events: tuple[Event, ...]) -> Report:
-        state = self.state
-        report = report_of(turns, state.step, state.counters.attempt, state.precision.name, events)
-        if self.pending:
-            return report
-        warnings, vitals = self.events.take_warnings(), self._inspector.take_vitals()
-        return replace(report, warnings=warnings, vitals=vitals) if warnings or vitals else report
+    def _report(self, turns: list[Turn], with_events: bool = True) -> Report:
+        state, events = self.state, self.events
+        report = report_of(turns, state.step, state.counters.attempt, state.precision.name)
+        if not self.pending and (events.untaken or events.untaken_warnings or self._inspector.vitals):
+            report.events = events.take() if with_events else ()
+            report.warnings, report.vitals = events.take_warnings(), self._inspector.take_vitals()
+        return report
 
     def _check_names(self, loss: object) -> None:
         names = [name for name in self._updaters if name is not None]
@@ -256,16 +254,10 @@ class Engine:
         self._inspector.begin_attempt()
         self._lost = 0
 
-    def _step_only_loss(self, loss: LossFunction, batch: Batch, last: bool, accumulation: int) -> list[Turn]:
-        updater = self._updaters[None]
-        rng_state = self._draws.before_pass() if batch.seed is None else {"seed": batch.seed}
-        self._add(updater, MicroBatch(loss, batch, rng_state), last, accumulation)
-        turn = self._close_window(updater, accumulation, first=True) if last else None
-        return [turn] if turn else []
-
     def _take_turns(self, accumulation: int) -> list[Turn]:
         """Each named loss runs on the whole window and makes its update. One that makes none ends the attempt."""
         waiting, self._waiting, rollbacks = self._waiting, [], self.state.counters.rollbacks
+        self.pending = 0
         turns: list[Turn] = []
         earlier: dict[int, MicroBatch] = {}
         for name in dict.fromkeys(name for losses, _ in waiting for name in losses):
@@ -283,7 +275,7 @@ class Engine:
                 self._add(updater, earlier[number], number == own[-1][0], accumulation)
             if not (turn := self._close_window(updater, accumulation, first=not turns)):
                 break
-            turns.append(turn)
+            turns += turn
         return turns if self.state.counters.rollbacks == rollbacks else []
 
     def _add(self, updater: Updater, micro_batch: MicroBatch, last: bool, accumulation: int) -> None:
@@ -291,32 +283,37 @@ class Engine:
             self.lost_device.expect(accumulation)
             updater.open_window(accumulation)
         self._window.append(micro_batch)
-        updater.backward(micro_batch, last, first=len(self._window) == 1)
-        self._draws.after_pass()
+        self.pending = len(self._window)
+        updater.backward(micro_batch, last, first=self.pending == 1)
+        if self._draws.is_looking:
+            self._draws.after_pass()
 
-    def _close_window(self, updater: Updater, accumulation: int, first: bool) -> Turn | None:
-        """Vote, recover if need be, and update. None if there was no update."""
-        window, self._window = self._window, []
-        self._closing = window
-        resolution = updater.resolve(window, vote := self._vote(window), accumulation)
-        if resolution.vote is not vote:
-            self._draws.look_again()
-        self._count_samples(resolution, first)
-        turn = updater.update(window, resolution.vote, resolution.doubtful) if resolution.vote else None
+    def _close_window(self, updater: Updater, accumulation: int, first: bool) -> list[Turn]:
+        """Vote, recover if need be, and update. Empty if there was no update."""
+        window, self._window, self.pending = self._window, [], 0
+        self._closing, messages, self.mail.outbox = window, self.mail.outbox, []
+        vote = self._strategy.vote(Flags.of(window, self.ranks.size, bool(self._history.failed_update), bool(messages)))
+        total = vote.total
+        if total.has_messages:
+            self.mail.inbox += [message for own in self.ranks.gather(messages) for message in own]
+        resolution = updater.resolve(window, vote, accumulation)
+        if resolution or total.used < total.offered:
+            resolution = resolution or Resolution(vote, samples=vote.samples())
+            if resolution.vote is not vote:
+                self._draws.look_again()
+            self._count_samples(resolution, first)
+            turn = resolution.vote and updater.update(window, resolution.vote, resolution.doubtful)
+        else:
+            if first:
+                self.state.lost_samples.count(int(total.offered), bad=0)
+            turn = updater.update(window, vote, doubtful=False)
         self.state.weights.clear_gradients()
         self._closing = []
-        return turn
+        return [turn] if turn else []
 
     def _evidence(self) -> Evidence:
         suspects = [Suspect.of(own) for own in self._window or self._closing]
         return Evidence(suspects, self.state.precision.name, self.state, self._history.snapshots.held)
-
-    def _vote(self, window: list[MicroBatch]) -> Vote:
-        messages, self.mail.outbox = self.mail.outbox, []
-        vote = self._strategy.vote(Flags.of(window, self.ranks.size, bool(self._history.failed_update), bool(messages)))
-        if vote.total.has_messages:
-            self.mail.inbox += [message for own in self.ranks.gather(messages) for message in own]
-        return vote
 
     def _count_samples(self, resolution: Resolution, first: bool) -> None:
         """Raises TrainingStopped when too many are left out, or when a bug is the likely reason."""
@@ -343,8 +340,7 @@ class Engine:
         if updated and self.hooks.after_update:
             self.hooks.after_update()
         if updated:
-            self._inspector.end_attempt()
-            self._inspector.record_spikes(self._carriers)
+            self._inspector.end_attempt(self._carriers)
         self._soundness.after_attempt(updated)
 
     def _carriers(self, objective: Objective, spike: Spike) -> Carriers:
@@ -354,10 +350,10 @@ class Engine:
     def _window_set_aside(self) -> Iterator[None]:
         """A caller may validate between two micro-batches. If that takes a rollback, the window is gone."""
         window, waiting, rollbacks = self._window, self._waiting, self.state.counters.rollbacks
-        self._window, self._waiting = [], []
+        self._window, self._waiting, self.pending = [], [], 0
         with self._strategy.window_set_aside() if window else nullcontext():
             yield
         if self.state.counters.rollbacks == rollbacks:
-            self._window, self._waiting = window, waiting
+            self._window, self._waiting, self.pending = window, waiting, len(window) + len(waiting)
         else:
             self.state.weights.clear_gradients()

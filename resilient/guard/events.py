@@ -84,8 +84,8 @@ class EventLog:
         self._warnings_file = folder / WARNINGS if folder and first else None
         self._shown: set[object] = set()
         self._first = first
-        self._untaken: list[Event] = []
-        self._untaken_warnings: list[str] = []
+        self.untaken: list[Event] = []
+        self.untaken_warnings: list[str] = []
         self._file = RowLog(folder / "events.jsonl") if folder and first else None
 
     def announce(
@@ -99,7 +99,7 @@ class EventLog:
         return event
 
     def record(self, event: Event) -> None:
-        self._untaken.append(event)
+        self.untaken.append(event)
         if self._file:
             self._file.append(as_row(event))
         self.counts[kind := (event.action, event.cause, event.source)] += 1
@@ -114,7 +114,7 @@ class EventLog:
     def warn(self, topic: str, message: str, update: bool = False) -> None:
         """A finding that needs no intervention. Each topic is logged once; `update` renews its text in the folder."""
         if topic not in self.warnings:
-            self._untaken_warnings.append(message)
+            self.untaken_warnings.append(message)
             if self._first:
                 log.warning("%s", message)
         if topic not in self.warnings or update:
@@ -142,9 +142,9 @@ class EventLog:
         self._shown.add(topic)
 
     def take(self) -> tuple[Event, ...]:
-        events, self._untaken = tuple(self._untaken), []
+        events, self.untaken = tuple(self.untaken), []
         return events
 
     def take_warnings(self) -> tuple[str, ...]:
-        warnings, self._untaken_warnings = tuple(self._untaken_warnings), []
+        warnings, self.untaken_warnings = tuple(self.untaken_warnings), []
         return warnings

@@ -20,7 +20,7 @@ class Turn(NamedTuple):
     learning_rate: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
     """What one call of `Guard.step` did. The numbers are None unless it made an update."""
 
@@ -51,17 +51,17 @@ class Report:
         }
 
 
-def report_of(turns: Sequence[Turn], step: int, attempt: int, precision: str, events: tuple[Event, ...]) -> Report:
+def report_of(turns: Sequence[Turn], step: int, attempt: int, precision: str) -> Report:
     """Of named losses, the sum, the joint norm and the last one's rate. Each one's own numbers are among the terms."""
     if not turns:
-        return Report(False, step, attempt, precision, events=events)
+        return Report(False, step, attempt, precision)
     last, vote = turns[-1], turns[-1].vote
     if last.name is None:
         numbers = vote.loss, vote.grad_norm, last.clip_limit, vote.loss_scale, last.learning_rate
-        return Report(True, step, attempt, precision, *numbers, vote.terms, events)
+        return Report(True, step, attempt, precision, *numbers, vote.terms)
     terms: dict[str, float] = {}
     for turn in turns:
         own = {**turn.vote.terms, "loss": turn.vote.loss, "grad_norm": turn.vote.grad_norm}
         terms.update({f"{turn.name}/{key}": value for key, value in own.items()})
     loss, norm = sum(turn.vote.loss for turn in turns), math.hypot(*(turn.vote.grad_norm for turn in turns))
-    return Report(True, step, attempt, precision, loss, norm, None, vote.loss_scale, last.learning_rate, terms, events)
+    return Report(True, step, attempt, precision, loss, norm, None, vote.loss_scale, last.learning_rate, terms)

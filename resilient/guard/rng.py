@@ -94,22 +94,21 @@ class Draws:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._passes, self._always = device, 0, False
-        self._before: dict[str, Any] | None = None
+        self.is_looking = False  # at the present pass
+        self._before: dict[str, Any] = {}
 
     def before_pass(self) -> dict[str, Any]:
         """What it takes to run it again."""
         self._passes += 1
         looks = self._passes <= FIRST_LOOKS or self._passes % LOOK_EVERY == 0
         state = capture(self._device, self._always or looks)
-        self._before = state if looks and not self._always else None
+        self._before, self.is_looking = state, looks and not self._always
         return state
 
     def after_pass(self) -> None:
-        if (before := self._before) is not None:
-            self._before, self._always = (
-                None,
-                before["python"] != random.getstate() or not same(before["numpy"], _numpy_state()),
-            )
+        if self.is_looking:
+            before, self.is_looking = self._before, False
+            self._always = before["python"] != random.getstate() or not same(before["numpy"], _numpy_state())
 
     def look_again(self) -> None:
         """After a failure, which may come again."""

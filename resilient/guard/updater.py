@@ -46,11 +46,12 @@ class Updater:
     def open_window(self, accumulation: int) -> None:
         state, precision = self._state, self._state.precision.name
         state.weights.buffers.save()
-        scale = state.loss_scale.value if state.precision.is_scaled(precision) else 1.0
+        scale = state.loss_scale.value if precision in state.precision.scaled else 1.0
         self._strategy.begin(self._objective, precision, scale, accumulation, self._interventions.uneven)
 
     def backward(self, micro_batch: MicroBatch, last: bool, first: bool) -> None:
-        if self._state.lost_samples.quarantine.entries or self._interventions.memory_plans or micro_batch.filled < 1:
+        is_short = micro_batch.batch.filled < 1
+        if is_short or self._state.lost_samples.quarantine.entries or self._interventions.memory_plans:
             self._apply_what_is_known(micro_batch)
         if not (first and (sample := self._inspector.sample)):
             self._strategy.backward(micro_batch, last)
@@ -79,8 +80,8 @@ class Updater:
         if plan and (plan.layout is None or plan.layout.size(batch.data)):
             micro_batch.plan, micro_batch.layout = plan, plan.layout or micro_batch.layout
 
-    def resolve(self, window: list[MicroBatch], vote: Vote, accumulation: int) -> Resolution:
-        """A healthy window passes as it is. Any other is diagnosed, and is mended or given up."""
+    def resolve(self, window: list[MicroBatch], vote: Vote, accumulation: int) -> Resolution | None:
+        """None for a healthy window, which passes as it is. Any other is diagnosed, and is mended or given up."""
         limits = self._objective.trend.limits()
         passes = vote.passes(limits)
         if not passes:
@@ -88,7 +89,7 @@ class Updater:
             if vote.passes(unlimited) and self._outliers.is_a_rare_event(window):
                 limits, passes = unlimited, True
         if passes and not self._outliers.need_an_experiment(window, vote):
-            return Resolution(vote, samples=vote.samples())
+            return None
         health = Health(self.monitor.blow_up, self._outliers.examine)
         announce = partial(self._events.announce, loss=self._objective.name)
         resolution = WindowRecovery(self._probes, health, announce, window, accumulation, limits).run(vote)
@@ -110,10 +111,16 @@ class Updater:
         self._history.snapshots.before_state_changes()
         cap = self._outliers.before_update(window, vote)
         self._inspector.before_update(objective, total_rate)
-        if (update := self._step_optimizers(vote, cap)) is None:
+        traced = state.step < self._interventions.trace_updates_until
+        update = self._strategy.update(objective, partial(apply_update, state, objective, vote, cap, traced))
+        self._history.failed_update = update.failure
+        if (update.failure or update.origin) and self._has_failed_everywhere(update):
             return None
         self._inspector.after_update(objective)
-        self._count_update(vote)
+        count = vote.weight / self._ranks.size if vote.total.counted else 0.0
+        state.counters = policy.after_update(state.counters, state.step + 1, self._options, count, objective.name)
+        if vote.precision in state.precision.scaled:
+            state.loss_scale.after_update(vote.loss_scale)
         loss = vote.loss if cap == 1 else objective.trend.center  # that of odd inputs says nothing about the model
         self._inspector.note_loss(objective, loss, window)
         objective.trend.observe(loss, vote.first_peak, rate, state.step + 1, doubtful)
@@ -124,21 +131,11 @@ class Updater:
             self._finish_sample(sample, window[0])
         return Turn(objective.name, vote, update.clip_limit, rate)
 
-    def _step_optimizers(self, vote: Vote, cap: float) -> Update | None:
+    def _has_failed_everywhere(self, update: Update) -> bool:
         """The vote is over. A failure on some ranks is left for the next one, and they then copy the others' update."""
-        state, objective, interventions = self._state, self._objective, self._interventions
-        traced = state.step < interventions.trace_updates_until
-        update = self._strategy.update(objective, lambda: apply_update(state, objective, vote, cap, traced))
-        self._history.failed_update = update.failure
+        interventions = self._interventions
         interventions.update_origin = interventions.update_origin or update.origin
-        if update.failure == OUT_OF_MEMORY and self._ranks.all_came(f"{self._key}/{state.counters.attempt}"):
-            interventions.give_up(explanations.failed_update(range(self._ranks.size)), objective)
-            return None
-        return update
-
-    def _count_update(self, vote: Vote) -> None:
-        state = self._state
-        count = vote.weight / self._ranks.size if vote.total.counted else 0.0
-        state.counters = policy.after_update(state.counters, state.step + 1, self._options, count, self._objective.name)
-        if state.precision.is_scaled(vote.precision):
-            state.loss_scale.after_update(vote.loss_scale)
+        if update.failure == OUT_OF_MEMORY and self._ranks.all_came(f"{self._key}/{self._state.counters.attempt}"):
+            interventions.give_up(explanations.failed_update(range(self._ranks.size)), self._objective)
+            return True
+        return False

@@ -11,8 +11,10 @@ from torch import nn
 
 from resilient.errors import Unguardable
 from resilient.guard.compatibility import DEEPSPEED, ONE_MODEL, leave_to_watch, refuse, unwrap_model
+from resilient.guard.engine import Engine
 from resilient.guard.environment import Environment
 from resilient.guard.report import Report
+from resilient.guard.step.batches import Batch
 from resilient.guard.step.precision import BakedAutocast
 from resilient.integrations.arguments import is_a, leaves, mapped
 from resilient.integrations.plain import Loop
@@ -66,18 +68,13 @@ class AcceleratedLoop(Loop):
         super().__init__(environment, model, unwrap_optimizers(optimizer), state, accumulation=1)
         self._accelerator, self._counted = accelerator, accelerator.step
 
-    @property
-    def accumulation(self) -> int:
-        return self._accelerator.gradient_accumulation_steps
-
-    def closes_window(self, pending: int) -> bool:
-        accelerator = self._accelerator
-        if self.accumulation == 1 and accelerator.sync_gradients:
-            return True
-        if accelerator.step == self._counted:  # else the caller's own accumulate() has counted this batch
-            accelerator._do_sync()
-        self._counted = accelerator.step
-        return accelerator.sync_gradients
+    def step(self, engine: Engine, loss: Any, batch: Batch) -> Report:
+        accelerator, gradients = self._accelerator, self._accelerator.gradient_state
+        if (accumulation := gradients.num_steps) > 1 or not gradients.sync_gradients:
+            if accelerator.step == self._counted:  # else the caller's own accumulate() has counted this batch
+                accelerator._do_sync()
+            self._counted = accelerator.step
+        return engine.step(loss, batch, gradients.sync_gradients, accumulation)
 
     def window_ends_early(self) -> None:
         """As at the end of a prepared loader. A prepared scheduler steps only while `sync_gradients` holds."""

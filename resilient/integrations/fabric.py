@@ -17,6 +17,9 @@ from torch import nn
 from resilient.common.private_names import Library
 from resilient.errors import InputError
 from resilient.guard.compatibility import refuse, unwrap_model
+from resilient.guard.engine import Engine
+from resilient.guard.report import Report
+from resilient.guard.step.batches import Batch
 from resilient.guard.step.precision import BakedAutocast
 from resilient.integrations.arguments import is_a, leaves, mapped
 from resilient.integrations.plain import Loop, environment_of
@@ -56,6 +59,10 @@ class FabricLoop(Loop):
         if isinstance(state, Mapping):
             state = {name: _inner_module(own) for name, own in state.items()}
         super().__init__(environment, inner, mapped(_inner_optimizer, optimizer), state, accumulation)
+
+    def step(self, engine: Engine, loss: Any, batch: Batch) -> Report:
+        with self.training():
+            return super().step(engine, loss, batch)
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 from resilient.errors import InputError
+from resilient.guard.engine import Engine
 from resilient.guard.environment import Environment
 from resilient.guard.parallel.shards import is_sharded
 from resilient.guard.report import Report
+from resilient.guard.step.batches import Batch
 from resilient.integrations.arguments import leaves
 
 
@@ -24,15 +26,12 @@ class Loop:
         self, environment: Environment, model: Any, optimizer: Any, state: Mapping[str, Any] | None, accumulation: int
     ) -> None:
         self.environment, self.model, self.optimizer, self.state = environment, model, optimizer, state
-        self._accumulation = accumulation
+        self._accumulation, self._device_type = accumulation, environment.device.type
 
-    @property
-    def accumulation(self) -> int:
-        return self._accumulation
-
-    def closes_window(self, pending: int) -> bool:
-        """Whether the batch that comes after `pending` others is the last of its window. Asked once for each."""
-        return pending + 1 >= self._accumulation
+    def step(self, engine: Engine, loss: Any, batch: Batch) -> Report:
+        """Train on one micro-batch, which may be the last of its window."""
+        self._refuse_an_autocast()
+        return engine.step(loss, batch, engine.pending + 1 >= self._accumulation, self._accumulation)
 
     def window_ends_early(self) -> None:
         """The next batch opens a new one."""
@@ -48,13 +47,16 @@ class Loop:
             )
 
     def training(self) -> AbstractContextManager[None]:
-        """Wraps whatever may run forward and backward."""
-        if torch.is_autocast_enabled(self.environment.device.type):
+        """Wraps whatever else may run forward and backward."""
+        self._refuse_an_autocast()
+        return nullcontext()
+
+    def _refuse_an_autocast(self) -> None:
+        if torch.is_autocast_enabled(self._device_type):
             raise InputError(
                 "the guard was called inside an autocast, which would also cover backward and the update; "
                 'open it inside your loss function, or give the guard precision="bf16" or "fp16"'
             )
-        return nullcontext()
 
     def log(self, report: Report, interventions: Mapping[Any, int]) -> None:
         """Of a window that has closed."""

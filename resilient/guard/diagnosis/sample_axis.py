@@ -36,7 +36,7 @@ class Rounding(NamedTuple):
     @staticmethod
     def of(state: Any) -> Rounding:
         """Of a `TrainState`."""
-        scale = state.loss_scale.value if state.precision.is_scaled("fp16") else 1.0
+        scale = state.loss_scale.value if "fp16" in state.precision.scaled else 1.0
         return Rounding(state.weights.rounding(), state.precision.finest_first(), max(1.0, scale / 256))
 
 

@@ -104,7 +104,7 @@ class TrialRunner:
             outcome.origin = tracer.origin_of_gradients(self._gradients.suspects()) or tracer.origin_of(statistics)
         if trial.loss_scale is not None:
             outcome.grad_norm = self._gradients.norm(trial.loss_scale)
-        if (peak := self._weights.buffers.peak()) is not None:
+        if (peak := self._weights.buffers.watched().peak()) is not None:
             outcome.peak = float(peak)
 
     def _measure_comparably(self, trial: Trial, outcome: Outcome) -> None:

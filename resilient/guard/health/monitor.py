@@ -40,6 +40,11 @@ class HealthMonitor:
         state, name = self._state, self._objective.name
         return not (self._objective.may_rise or name in state.counters.unjudged or name in state.hidden_state)
 
+    def is_due(self) -> bool:
+        """Whether `after_attempt` may have anything to do."""
+        trend = self._trend
+        return bool(trend.streak or self._objective.swings or len(trend.rates) == 1 or trend.count % t.INTERVAL == 0)
+
     def after_attempt(self, updated: bool, check: Callable[[], bool]) -> Failure | None:
         """`check` repairs damage to the state, which would be the simpler cause. It is False if it has rolled back."""
         trend, step = self._trend, self._state.step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 
 from resilient.guard.events import Failure
 from resilient.guard.exceptions import is_out_of_memory
@@ -14,6 +15,8 @@ from resilient.guard.recovery.history import History
 from resilient.guard.recovery.interventions import Interventions
 from resilient.guard.state.objective import Objective
 from resilient.guard.state.registry import TrainState
+
+STREAK = attrgetter("trend.streak")  # of high losses
 
 
 class Soundness:
@@ -39,9 +42,10 @@ class Soundness:
 
     def after_attempt(self, updated: bool) -> None:
         state, history = self._state, self._history
-        if updated and not self._some_loss_is_high():
+        is_due = any(map(HealthMonitor.is_due, self._monitors.values()))
+        if updated and not any(map(STREAK, state.objectives)):
             history.snapshots.count_healthy_update()
-        if not self._each_loss_passes(lambda monitor: monitor.after_attempt(updated, self.check)):
+        if is_due and not self._each_loss_passes(lambda monitor: monitor.after_attempt(updated, self.check)):
             return
         if history.is_outdated:
             self.start_history()
@@ -55,8 +59,8 @@ class Soundness:
         due, replaces_the_only_one = self._ranks.share((store.due(self._state.step), store.room_for_one))
         if due and not replaces_the_only_one:
             self._history.snapshot()
-        elif due and not self._some_loss_is_high() and self._verify(final=False):  # it cannot wait for trust
-            self._history.snapshot(trusted=True)
+        elif due and not any(map(STREAK, self._state.objectives)) and self._verify(final=False):
+            self._history.snapshot(trusted=True)  # it cannot wait for trust
 
     def check(self) -> bool:
         """Look for damage to the state, and repair it."""
@@ -84,9 +88,6 @@ class Soundness:
         if final:  # also of the weights that a rollback has just brought back
             sound &= self._each_loss_passes(HealthMonitor.at_the_end)
         return sound
-
-    def _some_loss_is_high(self) -> bool:
-        return any(objective.trend.streak for objective in self._state.objectives)
 
     def _each_loss_passes(self, question: Callable[[HealthMonitor], Failure | None]) -> bool:
         rollbacks = self._state.counters.rollbacks

@@ -27,7 +27,8 @@ class Modes:
         self._in_eval: dict[str, int] = {}  # updates in a row, of the models that have been in training mode
         self._held: set[str] = set()  # frozen modules that were in eval mode while their model was not
 
-    def after_update(self, step: int) -> Iterator[Finding]:
+    def after_update(self, step: int) -> list[Finding]:
+        findings = []
         for name, model in self._models.items():
             if model.training:
                 self._in_eval[name] = 0
@@ -39,7 +40,8 @@ class Modes:
                         "being trained, so dropout is off and running statistics stand still. Call train() after "
                         "each validation."
                     )
-                    yield Finding("eval mode", message)
+                    findings.append(Finding("eval mode", message))
+        return findings
 
     def of_frozen_modules(self) -> Iterator[Finding]:
         woken = []
@@ -123,7 +125,7 @@ class Pace:
         self._updates = self._changed_at = self._high_at = self._stepped_twice = 0
         self._rate = self._highest = 0.0
         self._stairs: list[float] = []  # the rates so far, as long as each has lasted and has been higher than the last
-        self._is_stairs = True
+        self._is_stairs = self.is_young = True
         self._counts: list[int] = []  # of the schedulers, after the last update
 
     def is_due(self, rate: float) -> bool:
@@ -149,8 +151,8 @@ class Pace:
             yield from self._is_stepped_twice()
 
     def after_update(self) -> None:
-        if self._updates < LONG:
-            self._counts = self._scheduler_counts()
+        """Needed only while it `is_young`."""
+        self._counts, self.is_young = self._scheduler_counts(), self._updates + 1 < LONG
 
     def rewound(self) -> None:
         self._is_stairs, self._counts = False, []

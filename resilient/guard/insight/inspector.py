@@ -107,7 +107,7 @@ class Inspector:
         self._runaway, self._course = Runaway(every or 0), Course()
         self._table: tuple[object, Rows] | None = None  # with the parameters that it was made for
         self.sample: Sample | None = None
-        self._vitals: dict[str, Any] | None = None
+        self.vitals: dict[str, Any] | None = None  # of the last sample, until they are taken
 
     # In each attempt
 
@@ -142,7 +142,8 @@ class Inspector:
             _or_nothing(lambda: sample.measurements.before_update(self._weights.trained_by[objective], loss_scale))
 
     def after_update(self, objective: Objective) -> None:
-        self._paces[objective].after_update()
+        if (pace := self._paces[objective]).is_young:
+            pace.after_update()
         if (sample := self.sample) and objective.shows_gradients:
             _or_nothing(lambda: sample.measurements.after_update(self._weights.trained_by[objective]))
 
@@ -157,17 +158,13 @@ class Inspector:
             self._spike_sampled_at = self._attempts  # if a rollback follows, that sample shows where it began
             self._next = self._attempts + 1
 
-    def record_spikes(self, carriers: Callable[[Objective, Spike], Carriers]) -> None:
-        while self._passed:
-            objective, spike = self._passed.pop(0)
-            self._write("spikes.jsonl", carriers(objective, spike).row(spike))
-
-    def end_attempt(self) -> None:
-        """Of one that has made an update."""
+    def end_attempt(self, carriers: Callable[[Objective, Spike], Carriers]) -> None:
+        """Of one that has made an update. `carriers` finds the samples behind a spike."""
         if not self._every:
             return
         self._updates += 1
-        self.tell(self._modes.after_update(self._state.step))
+        if findings := self._modes.after_update(self._state.step):
+            self.tell(findings)
         if sample := self.sample:
             self.drop_sample()
             self._take_in(self._ranks.gather(self._news(sample)))
@@ -175,9 +172,12 @@ class Inspector:
             self.tell(found)
             if not self._ranks.first:  # its memory may not last until the next sample
                 log.warning("On rank %d: %s", self._ranks.rank, found[0].message)
+        while self._passed:
+            objective, spike = self._passed.pop(0)
+            self._write("spikes.jsonl", carriers(objective, spike).row(spike))
 
     def take_vitals(self) -> dict[str, Any] | None:
-        vitals, self._vitals = self._vitals, None
+        vitals, self.vitals = self.vitals, None
         return vitals
 
     def tell(self, findings: Iterable[Finding]) -> None:
@@ -254,8 +254,8 @@ class Inspector:
         self.held_back.update(*(own.held_back for own in news))
         grouped = merged(item for own in news for item in own.readings.items())
         self._course.add(step, grouped)
-        self._vitals = {"step": step, **self._rows().table(grouped)}
-        self._write("vitals.jsonl", self._vitals)
+        self.vitals = {"step": step, **self._rows().table(grouped)}
+        self._write("vitals.jsonl", self.vitals)
         in_doubt = self._has_seen_the_same_data([own.digest for own in news]) or any(own.in_doubt for own in news)
         self._reading = in_doubt and attempts < READ_UNTIL
         if any(own.inquiring for own in news):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+import os
 import re
 import sys
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -32,9 +34,12 @@ class Usage(NamedTuple):
     room: Callable[[], int]
 
 
+_process = cache(psutil.Process)  # it takes longer to make than to read
+
+
 def usage(device: torch.device) -> dict[str, Usage]:
     """By the name of the memory. Nothing waits for the device."""
-    resident = psutil.Process().memory_info().rss
+    resident = _process(os.getpid()).memory_info().rss
     found = {"Host": Usage(resident, lambda: min(host_memory() - resident, psutil.virtual_memory().available))}
     module: Any = torch.get_device_module(device)
     if device.type != "cpu" and hasattr(module, "memory_allocated") and hasattr(module, "mem_get_info"):

@@ -135,7 +135,7 @@ class WindowRecovery:
         if not (news := max(vote.column("own_autocast"))):
             return False
         precision.adopt(news)
-        self._precision, is_scaled = precision.name, precision.is_scaled(precision.name)
+        self._precision, is_scaled = precision.name, precision.name in precision.scaled
         self._loss_scale = self._state.loss_scale.value if is_scaled else 1.0
         return is_scaled
 
@@ -176,7 +176,7 @@ class WindowRecovery:
         spoilt = self._ranks.rank in ranks and any(holds_non_finite(own.batch.data) for own in self._window)
         if any(self._ranks.gather(spoilt)):
             return Failure("data", f"{text}, from a batch that is not finite", ranks)
-        if in_backward and state.precision.is_scaled(self._precision):
+        if in_backward and self._precision in state.precision.scaled:
             state.loss_scale.value = max(self._loss_scale / 2, state.loss_scale.floor)
         return Failure("unknown", text, ranks, rollback_helps=False)
 

@@ -11,7 +11,7 @@ import torch
 from resilient.common.schema import Kind, maybe, require
 from resilient.guard.state.objective import Objective
 from resilient.guard.state.weights import Weights
-from resilient.guard.torch_internals.names import foreach_lerp_
+from resilient.guard.torch_internals.names import foreach_lerp_, set_grad_enabled
 
 EMA_DECAY = 0.999
 Tensors = Mapping[str, torch.Tensor]
@@ -59,15 +59,20 @@ class Ema:
         if self.decay is None or not self.average:
             return
         weights, share = self.weights, 1 - min(self.decay, (1 + step) / (10 + step))
-        trained, statistics = weights.values(weights.trained_by[objective]), weights.buffers.watched().statistics
+        trained, buffers = weights.values(weights.trained_by[objective]), weights.buffers
+        statistics = (buffers.last_seen or buffers.watched()).statistics
         pairs = self._pairs
         if pairs is None or pairs.trained is not trained or pairs.statistics is not statistics:
             pairs = self._pairs = Pairs(self.average, trained, statistics)
-        with torch.no_grad():
+        had_gradients = torch.is_grad_enabled()
+        set_grad_enabled(False)
+        try:
             if pairs.averages:
                 foreach_lerp_(pairs.averages, pairs.sources, share)
             for average, source in pairs.narrower:
                 average.lerp_(source.to(average.dtype), share)
+        finally:
+            set_grad_enabled(had_gradients)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

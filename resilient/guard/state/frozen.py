@@ -6,7 +6,7 @@ import torch
 
 from resilient.guard.parallel.shards import local
 from resilient.guard.state.checksums import read_scalars
-from resilient.guard.state.edits import some_entries
+from resilient.guard.state.weight_samples import some_entries
 from resilient.guard.state.weights import Weights
 
 

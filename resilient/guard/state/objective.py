@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,8 +58,9 @@ class Objective:
     def total_rate(self) -> float:
         """Rises when the rate of any group does. A group that sets its own, as in Adafactor, counts as 1."""
         total = 0.0
-        for group in self.parameter_groups:
-            total += 1.0 if group["lr"] is None else float(group["lr"])
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                total += 1.0 if group["lr"] is None else float(group["lr"])
         return total
 
     @property
@@ -103,9 +104,12 @@ class Objective:
                 group["lr"] = rate
 
     def step(self, lr_scale: float) -> None:
-        with nullcontext() if lr_scale == 1 else self.rate_cut(lr_scale):
-            for optimizer in self.optimizers:
+        for optimizer in self.optimizers:
+            if lr_scale == 1:
                 optimizer.step()
+            else:
+                with self.rate_cut(lr_scale):
+                    optimizer.step()
         for scheduler in self.schedulers:
             if not isinstance(getattr(scheduler, "scheduler", scheduler), torch.optim.lr_scheduler.ReduceLROnPlateau):
                 scheduler.step()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from resilient.guard.torch_internals.names import (
 )
 
 LONGEST_DOT = 2**31 - 1  # elements; cuBLAS counts them in 32 bits
+REQUIRES_GRAD, PARAMS = attrgetter("requires_grad"), itemgetter("params")
 
 
 def has_sparse_gradients(module: nn.Module) -> bool:
@@ -105,10 +107,11 @@ class Weights:
         return ForwardState(modules, frozen, exposed)
 
     def _present_layout(self) -> object:
-        groups = [len(group["params"]) for objective in self._objectives for group in objective.parameter_groups]
-        if self._objectives[0].swings:
-            return groups
-        return [p.requires_grad for p in self.parameters.values()], groups
+        layout = [] if self._objectives[0].swings else list(map(REQUIRES_GRAD, self.parameters.values()))
+        for objective in self._objectives:
+            for optimizer in objective.optimizers:
+                layout += map(len, map(PARAMS, optimizer.param_groups))
+        return layout
 
     def _list_the_model(self) -> None:
         self.models.reshard()
@@ -187,8 +190,8 @@ class Weights:
         return {**self.changing_parameters(), **self.buffers.named()}
 
     def changing_parameters(self) -> Mapping[str, torch.Tensor]:
-        if not (self.moving or self.mirrors):
-            return self.values(self.trained)
+        if not (self.moving or self.mirrors or self.sharded):
+            return self.trained
         others = {name: self.parameters[name] for name in sorted(self.moving.keys() | self.mirrors)}
         return self.values({**self.trained, **others})
 

@@ -113,8 +113,9 @@ class MicroBatch:
         if self.layout and (size := self.layout.size(self.batch.data)):
             return size
         if self._size is None:
-            listed = self.batch.indices if self.batch.samples is None else self.batch.samples
-            self._size = guess_size(self.batch.data) if listed is None else len(listed)
+            batch = self.batch
+            listed = batch.collator.samples if batch.collator else batch.indices
+            self._size = guess_size(batch.data) if listed is None else len(listed)
         return self._size
 
     @property
@@ -134,6 +135,13 @@ class MicroBatch:
     def is_whole(self) -> bool:
         """Whether it is run as it came, in one forward."""
         return not self.dropped and (self.plan.splits == 1 or not self.can_be_cut)
+
+    @property
+    def is_as_it_came(self) -> bool:
+        """Whole, full and under no suspicion."""
+        batch = self.batch
+        is_whole = self.plan is WHOLE and not self.dropped or self.is_whole
+        return is_whole and batch.filled == 1 and not (self.spoilt or batch.suspect)
 
     @property
     def kept(self) -> list[int]:
@@ -178,7 +186,7 @@ class MicroBatch:
             data = collator.collate(list(samples))
         if isinstance(data, (dict, list, UserDict)):  # a loss may pop its labels from a batch that comes again
             data = data.copy() if type(data) in (dict, list) else copy.copy(data)
-        original = keeper.keep(data, self._users()[1])
+        original = keeper.keep(data, self.loss.name if isinstance(self.loss, Named) else None)
         batch.data, batch.originals = original.value, (*batch.originals, original)
         batch.unchecked += (original,)
         return data

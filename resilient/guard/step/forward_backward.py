@@ -61,10 +61,13 @@ class ForwardBackward:
             state = self._weights.buffers.others
             try:
                 state.before_pass()
-                if micro_batch.is_whole and micro_batch.batch.filled == 1 and not micro_batch.batch.suspect:
-                    self._accumulate(micro_batch, before_last)
+                if micro_batch.is_as_it_came:
+                    self._share += 1.0
+                    self._run_part(micro_batch, None, 1.0, before_last)
                 else:
                     self._accumulate_with_care(micro_batch, before_last)
+                if self.micro_batches < self.accumulation and self._losses and uses_cuda_graphs():
+                    self._keep_results()
                 micro_batch.tell(self._runner.keeper)
             except Exception as error:
                 self.failed(error)
@@ -105,7 +108,7 @@ class ForwardBackward:
             else:
                 with self._weights.buffers.preserved():
                     self._run_part(micro_batch, positions, share * weight, None)
-            if (not is_last or self.micro_batches < self.accumulation) and uses_cuda_graphs():
+            if not is_last and uses_cuda_graphs():
                 self._keep_results()
         if before_last and not parts:
             before_last(bool(self._losses))
@@ -134,7 +137,7 @@ class ForwardBackward:
             raise TypeError("the losses of one accumulation window must be all scalars, or all pairs (total, count)")
         if loss.count is not None:
             self._counts.append(weight := self.scalar(loss.count))
-        self._losses.append((loss.mean().detach(), weight))
+        self._losses.append(((loss.value if loss.count is None else loss.mean()).detach(), weight))
         if loss.terms:
             self._add_terms(loss.terms, weight)
 
@@ -165,21 +168,17 @@ class ForwardBackward:
         The terms' sums follow the fields on the device.
         """
         buffers, zero = self._weights.buffers, self.zero
-        peak = buffers.peak()
+        peak = (watched := buffers.watched()).peak()
         count = self.scalar(sum(self._counts[1:], self._counts[0])) if self._counts else zero
-        on_device = [
-            *self._summed_losses(),
-            count,
-            self.scalar(own_gradient),
-            zero if peak is None else self.scalar(peak),
-        ]
+        peak = zero if peak is None else self.scalar(peak)
+        on_device = [*self._summed_losses(), count, self.scalar(own_gradient), peak]
         names, names_hash = sorted(self._terms), 0
         if names:
             on_device += [self.scalar(self._terms[name]) for name in names]
             names_hash = zlib.crc32(" ".join(map(str, names)).encode()) % 2**23  # exact in fp32
         on_host = [
-            self._share, self._samples, bool(self._counts), self.error is not None, buffers.need_review(), names_hash,
-            self._precisions.news(),
+            self._share, self._samples, bool(self._counts), self.error is not None,
+            buffers.learning > 0 or not watched.complete, names_hash, self._precisions.news(),
         ]  # fmt: skip
         return torch.stack(on_device), on_host, names
 

@@ -49,8 +49,8 @@ class LossRunner:
         """`for_good` says that it is no experiment. The backward to come multiplies a scalar loss by `factor`."""
         self.factor = factor
         data = micro_batch.offer(positions, self._state.weights.smallest_batch, self.keeper if for_good else None)
-        self._precision, precisions = precision, self._state.precision
-        with precisions.context(precision), precisions.listening(precision):
+        self._precision = precision
+        with self._state.precision.listening(precision):
             if not micro_batch.plan.offload:
                 return read_loss(micro_batch.loss(self._model, data))
             with activations_on_the_host():
@@ -62,7 +62,10 @@ class LossRunner:
         factor = loss_scale * (weight if loss.count is None else 1 / self._state.counters.typical_count)
         if factor != 1:
             value = value.to(torch.promote_types(value.dtype, torch.float32)) * factor
-        with self._state.precision.widening(self._precision):  # a checkpointed forward is run again
+        if self._precision == self._state.precision.usual:
+            value.backward()
+            return
+        with self.widening():  # a checkpointed forward is run again
             value.backward()
 
     def widening(self) -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-@dataclass
+@dataclass(slots=True)
 class Loss:
     value: torch.Tensor  # a scalar; with a count, the total
     count: torch.Tensor | None

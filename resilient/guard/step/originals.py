@@ -25,11 +25,6 @@ LOOK_EVERY = 50  # later, only so often are values compared, which waits for the
 SPOT_CHECKS = 1024  # entries of a large array
 
 
-def _nbytes(array: Any) -> int:
-    is_dense = isinstance(array, np.ndarray) or (array.layout is torch.strided and not array.is_nested)
-    return array.nbytes if is_dense else 0
-
-
 def version_of(array: Any) -> int:
     """It rises with each change in place, but for those through `.data` or NumPy."""
     return 0 if isinstance(array, np.ndarray) or array.is_inference() else tensor_version(array)
@@ -53,7 +48,8 @@ class Original:
         self.value = with_arrays(live, self._keep, {})
 
     def _keep(self, array: Any) -> Any:
-        size = _nbytes(array)
+        is_dense = isinstance(array, np.ndarray) or (array.layout is torch.strided and not array.is_nested)
+        size = array.nbytes if is_dense else 0
         if self._arrays < FEW_ARRAYS and self._bytes + size <= FEW_BYTES:
             self._arrays, self._bytes = self._arrays + 1, self._bytes + size
             return copy_of_array(array)

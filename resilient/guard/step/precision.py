@@ -106,6 +106,8 @@ class Precision:
         """
         self._in_the_weights, self._before_widening = in_the_weights, before_widening
         self.asked = self.name = self.usual = name  # the usual one is that of the code as it is written
+        self.scaled = () if in_the_weights and name == "fp16" else ("fp16",)  # those that need a loss scale
+        self._casts_nothing = name == "fp32" and baked is None
         self._heard = OwnAutocast(device_type, self._note_compiled)
         self._is_compiled_in = False  # the loss's own autocast, which compiled code then keeps as it was traced
         self._device_type, self._bf16, self._baked = device_type, bf16, baked
@@ -122,17 +124,21 @@ class Precision:
         """The present one and all that are wider."""
         return [*reversed(self.wider()), self.name]
 
-    def is_scaled(self, name: str) -> bool:
-        return name == "fp16" and not (self._in_the_weights and self.asked == "fp16")
-
     def listening(self, name: str) -> AbstractContextManager[Any]:
-        """Wraps the loss function within `context`, to hear of an autocast that it opens."""
-        return self._heard if name == self.usual else NO_CAST
+        """As `context`, and it hears of an autocast that the loss opens."""
+        if name != self.usual:
+            return self._wider_context(name)
+        return self._heard if self._casts_nothing else self._listening_within(self._outer_context(self.asked))
+
+    @contextmanager
+    def _listening_within(self, cast: AbstractContextManager[Any]) -> Iterator[None]:
+        with cast, self._heard:
+            yield
 
     def news(self) -> int:
         """One of `NEWS` if this rank has heard of a narrower autocast than the usual one, or else 0."""
         heard = self._heard.narrowest
-        if WIDTH[heard] >= _width(self.usual):
+        if heard is torch.float32 or WIDTH[heard] >= _width(self.usual):
             return 0
         return NEWS["fp16" if heard is torch.float16 else "bf16"]
 
@@ -164,8 +170,6 @@ class Precision:
             yield
 
     def _outer_context(self, name: str) -> AbstractContextManager[Any]:
-        if name == self.asked == "fp32" and self._baked is None:
-            return NO_CAST
         if name != self.asked and self._before_widening:
             self._before_widening()
             self._before_widening = None

@@ -69,9 +69,9 @@ class Flags(NamedTuple):
             if micro_batch.batch.filled:
                 size = micro_batch.size
                 offered, used = offered + size, used + size - len(micro_batch.dropped)
-                unweighed |= micro_batch.sample_mean is None and 0 < micro_batch.filled < 1
-        has_company = len(window) * ranks > 1  # alone in the update, a micro-batch's weight cancels out
-        return Flags(failed_update, has_messages, offered, used, unweighed and has_company)
+                if ranks > 1 or len(window) > 1:  # alone in the update, a micro-batch's weight cancels out
+                    unweighed |= micro_batch.sample_mean is None and 0 < micro_batch.filled < 1
+        return tuple.__new__(Flags, (failed_update, has_messages, offered, used, unweighed))
 
 
 WIDTH = len(Ballot._fields)
@@ -94,7 +94,7 @@ class Vote:
         """
         self._rows, self.precision, self.loss_scale = rows, precision, loss_scale
         ranks = len(rows) // WIDTH
-        self.total = total = Ballot._make(rows if ranks == 1 else self._added_up())
+        self.total = total = tuple.__new__(Ballot, rows if ranks == 1 else self._added_up())
         self.weight = weight = total.summed_count if total.counted else total.share
         # Backward has divided by what each rank was expected to weigh. This factor puts in what they did weigh.
         expected = ranks * (typical_count if total.counted else micro_batches)
@@ -102,6 +102,7 @@ class Vote:
         self.loss = total.loss / weight if weight > 0 else math.nan
         self.grad_norm = reduced_norm * self.correction
         self.largest_gradient = total.own_gradient * self.correction  # of any rank; it is voted, unlike the norm
+        self.first_peak = rows[COLUMNS["peak"]]  # the first rank's, whose running statistics all ranks go on with
         self.terms: dict[str, float] = {}
 
     def _added_up(self) -> list[float]:
@@ -117,11 +118,6 @@ class Vote:
     @cached_property
     def ballots(self) -> list[Ballot]:
         return [Ballot(*self._rows[start : start + WIDTH]) for start in range(0, len(self._rows), WIDTH)]
-
-    @property
-    def first_peak(self) -> float:
-        """The first rank's, whose running statistics all ranks go on with."""
-        return self._rows[COLUMNS["peak"]]
 
     def samples(self) -> tuple[int, int]:
         """Those offered on all ranks, and those used."""

@@ -28,6 +28,7 @@ foreach_mul = private("torch._foreach_mul")
 foreach_mul_ = private("torch._foreach_mul_")
 foreach_lerp_ = private("torch._foreach_lerp_")
 foreach_copy_ = private("torch._foreach_copy_")
+set_grad_enabled = private("torch._C._set_grad_enabled")
 LOCAL_TENSOR = "_local_tensor"  # of a DTensor; `to_local` is slow, and gives a new tensor each time
 SCALER_CLEAN_STEPS = "_growth_tracker"  # in the state of a GradScaler
 TORCH.require(torch.amp.GradScaler, "GradScaler", ["_found_inf_per_device"])

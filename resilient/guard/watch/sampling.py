@@ -87,6 +87,5 @@ class Sampling:
 
     def end_attempt(self) -> None:
         """It begins the next too, since the loop's forward pass comes before its optimizer does."""
-        self._inspector.end_attempt()
-        self._inspector.record_spikes(lambda *_: Carriers())
+        self._inspector.end_attempt(lambda *_: Carriers())
         self.begin_attempt()

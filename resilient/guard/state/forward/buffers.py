@@ -41,13 +41,20 @@ class Watched:
         self.means, self.variances = ([tensors[layer + kind] for layer in layers] for kind in ("mean", "var"))
         self.is_spread = len({own.device for own in self.means}) > 1
         self.floats = [own for own in tensors.values() if own.is_floating_point() and own.element_size() > 1]
-        self._places = [(*homes[name], tensor) for name, tensor in tensors.items()]
+        self.places = [(*homes[name], tensor) for name, tensor in tensors.items()]
 
-    def is_current(self) -> bool:
-        for owner, key, shape, dtype, tensor in self._places:
-            if buffers_of(owner).get(key) is not tensor or tensor.shape != shape or tensor.dtype is not dtype:
-                return False
-        return self.complete
+    def peak(self) -> torch.Tensor | None:
+        """The largest running variance. A huge input shows here even when normalisation hides it from the loss.
+
+        Means count as the variance that they would cause, since a sample that is tried alone has none.
+        """
+        if not self.means:
+            return None
+        means, variances = self.means[0], self.variances[0]
+        if len(self.means) > 1 or means.dtype is not torch.float32:
+            means, variances = _joined(self.means, self.is_spread), _joined(self.variances, self.is_spread)
+        peak = variances.addcmul(means, means, value=10).max()
+        return peak.detach() if peak.requires_grad else peak
 
 
 class Buffers:
@@ -67,7 +74,7 @@ class Buffers:
         self.changing = set(norms)
         self.private: set[str] = set()
         self.learning = LEARNING_STEPS if len(norms) < len(self._homes) else 0  # until then, all count as changing
-        self._watched: Watched | None = None
+        self.last_seen: Watched | None = None  # it holds from a vote to its update
         self._saved = Saved({})
         self.others = ForwardState([], {}, [])  # saved and put back with them
 
@@ -88,18 +95,23 @@ class Buffers:
     def reclassify(self, changing: set[str], private: set[str]) -> None:
         self.private |= private
         self.changing = (self.changing | changing) - self.private
-        self._watched = None
+        self.last_seen = None
 
     def watched(self) -> Watched:
         """Those that forward may change."""
-        if self._watched is None or not self._watched.is_current():
-            homes = {
-                name: home
-                for name, home in self._homes.items()
-                if name not in self.private and (self.learning or name in self.changing)
-            }
-            self._watched = Watched(homes, self.named(homes), self.statistics)
-        return self._watched
+        if (seen := self.last_seen) and seen.complete:
+            for owner, key, shape, dtype, tensor in seen.places:
+                if buffers_of(owner).get(key) is not tensor or tensor.shape != shape or tensor.dtype is not dtype:
+                    break
+            else:
+                return seen
+        homes = {
+            name: home
+            for name, home in self._homes.items()
+            if name not in self.private and (self.learning or name in self.changing)
+        }
+        self.last_seen = Watched(homes, self.named(homes), self.statistics)
+        return self.last_seen
 
     def save(self) -> None:
         live = self.watched().tensors
@@ -143,18 +155,6 @@ class Buffers:
             finally:
                 self.put_back()
 
-    def peak(self) -> torch.Tensor | None:
-        """The largest running variance. A huge input shows here even when normalisation hides it from the loss.
-
-        Means count as the variance that they would cause, since a sample that is tried alone has none.
-        """
-        watched = self.watched()
-        if not watched.means:
-            return None
-        means, variances = _joined(watched.means, watched.is_spread), _joined(watched.variances, watched.is_spread)
-        peak = variances.addcmul(means, means, value=10).max()
-        return peak.detach() if peak.requires_grad else peak
-
     def checksums(self) -> dict[str, int]:
         """Of those that forward may change."""
         return checksums(self.watched().tensors)
@@ -192,4 +192,4 @@ def _joined(vectors: list[torch.Tensor], is_spread: bool) -> torch.Tensor:
     """In fp32."""
     if is_spread:
         vectors = [own.to(vectors[0].device) for own in vectors]
-    return (vectors[0] if len(vectors) == 1 else torch.cat(vectors)).float()
+    return torch.cat(vectors).float()

@@ -49,19 +49,17 @@ class ForwardState:
         self._attributes, self._frozen, self._exposed = Attributes(modules), frozen, exposed
         self._sharded = any(map(is_sharded, frozen))  # FSDP may replace the shards
         self._keeper, self._start, self._windows = Keeper(), Start(), 0
+        self._looks_closely = True
         self._changing: set[int] = set()  # owners of tensors
         self._touched: set[int] = set()  # the numbers of the exposed states that a pass has changed
         self._finite: dict[tuple[int, str], Change] = {}  # to an earlier value of each attribute that changes
 
-    @property
-    def _looks_closely(self) -> bool:
-        return self._windows < FIRST_LOOKS or self._windows % LOOK_EVERY == 0
-
     def save(self, buffers: Mapping[str, torch.Tensor]) -> None:
         """`buffers` are those that the caller copies."""
         start, holdings = self._start, self._attributes.now()
-        is_stale = start.made_for[1] is not buffers or not hold_the_same_tensors(start.made_for[0], holdings)
-        is_stale |= self._sharded and self._looks_closely
+        held_before, buffers_before = start.made_for
+        is_same = holdings is held_before or hold_the_same_tensors(held_before, holdings)
+        is_stale = not is_same or buffers is not buffers_before or (self._sharded and self._looks_closely)
         if is_stale or (start.tensors and not start.tensors.still_fit()):
             held = held_tensors(holdings, self._frozen, list(buffers.values()))
             first = self._windows < FIRST_LOOKS
@@ -101,6 +99,7 @@ class ForwardState:
         for number, original in enumerate(start.exposed):
             self._keeper.learn(original, number)
         self._windows += 1
+        self._looks_closely = self._windows < FIRST_LOOKS or self._windows % LOOK_EVERY == 0
         if self._windows == FIRST_LOOKS:
             start.tensors, start.made_for = None, ([], None)
         start.passes, start.before_pass = [], None
