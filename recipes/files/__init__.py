@@ -1,0 +1,1 @@
+"""What the readers of all recipes share: compression, encodings, CSV, XLSX and JSON, each with its limits."""
