@@ -1,1 +1,5 @@
-"""What the speech recipes share: corpora, decoding, log-mel features and text. Not a public API."""
+"""What the speech recipes share: corpora, decoding, log-mel features and text. Only `load_corpus` is public."""
+
+from .waveforms import load_corpus
+
+__all__ = ["load_corpus"]

@@ -1,11 +1,9 @@
-"""Which columns of an index hold the audio and the transcript.
-
-The user's option comes first, then a usual name, then what the cells hold. If that leaves a choice, the user is asked.
-"""
+"""Which columns of an index hold the audio, the transcript and the speaker."""
 
 from __future__ import annotations
 
 import difflib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,13 +11,15 @@ from typing import Any, NoReturn
 
 from resilient import InputError
 
-from .clip import ANY_AUDIO_SUFFIXES, AudioFinder
+from .decode import Header, read_header
 from .messages import listed
-from .reading import Reading
+from .paths import AudioFinder, has_audio_suffix
+from .reading import Ambiguous, Reading
 from .text import fold
 
 Fields = dict[str, Any]
 
+MAX_COLUMNS = 500
 # In order of preference, and without underscores.
 AUDIO_NAMES = (
     *("audiofilepath", "audiofile", "audiopath", "path", "filename", "audio", "wav", "file"),
@@ -28,73 +28,88 @@ AUDIO_NAMES = (
 _NORMALISED_NAMES = ("normalizedtext", "normalizedtranscription", "textnormalized")
 TEXT_NAMES = (*_NORMALISED_NAMES, "text", "sentence", "transcript", "transcription")
 _LIKELY_TEXT_NAMES = ("wrd", "words", "word", "label", "txt", "utterance", "phrase", "prompt", "caption", "content")
+_SPEAKER_NAMES = ("speaker", "speakerid", "speakername", "spk", "spkid", "clientid", "voice")
 # A column with one of these words in its name holds neither a transcript nor a segment's time.
 _OTHER_WORDS = re.compile(
     "id|idx|index|key|no|num|number|count|size|speaker|spk|votes|age|gender|sex|accents?|emotion|lang|language|locale|"
     "rate|sr|channels?|score|confidence|wer|cer|snr|split|date|year|take|session|chapter|duration|length|"
     "translation|notes?|comments?|description|title|source|license|phonemes|phones"
 )
+_PROSE = re.compile("[ \u0e00-\uffff]")  # a space, or one of the scripts that may be written without
 _SAMPLED_ROWS = 20
-_MOST_COMPARED = 20  # of the unnamed columns that may hold the text, since each is compared with every other
 
 
 class Columns:
     """The rows of one index, and the columns that have not been given a role yet. Unnamed columns count from "1"."""
 
-    def __init__(self, path: Path, rows: Sequence[Fields], find: AudioFinder, reading: Reading) -> None:
-        self.path, self.rows, self.find, self.reading = path, rows, find, reading
+    def __init__(self, path: Path, rows: Sequence[Fields], reading: Reading, find: AudioFinder | None = None) -> None:
+        self.path, self.rows, self.reading = path, rows, reading
         self.names = list(dict.fromkeys(name for row in rows for name in row))
+        if len(self.names) > MAX_COLUMNS:
+            raise InputError(f"{path} has {len(self.names):,} columns, and the limit is {MAX_COLUMNS}")
+        self.unnamed = all(map(str.isdigit, self.names))
+        # For each column, evenly spaced cells that are filled.
+        filled = {name: [row[name] for row in rows if is_filled(row.get(name))] for name in self.names}
+        self.values = {name: [str(cell).strip() for cell in spaced(cells, 200)] for name, cells in filled.items()}
         ignored = [self._look_up(name) for name in reading.named("ignore_columns")]
-        filled = {name for row in rows for name, value in row.items() if is_filled(value)}
-        self.free = [name for name in self.names if name in filled and name not in ignored]
-        self.roles: dict[str, str] = {}
+        self.free = [name for name in self.names if filled[name] and name not in ignored]
+        self.roles: dict[str, list[str]] = {}
+        self.find = find or reading.finder(path, [cell for cells in self.values.values() for cell in spaced(cells, 3)])
+        self._header = functools.cache(read_header)
 
-    def values(self, name: str) -> list[str]:
-        """Evenly spaced cells that are filled, and that are not lists or objects."""
-        cells = [row[name] for row in self.rows if is_filled(row.get(name)) and not isinstance(row[name], list | dict)]
-        return [str(cell).strip() for cell in spaced(cells, 10 * _SAMPLED_ROWS)]
+    def cell(self, row: Fields, role: str) -> Any:
+        """That of the role's first column which the row fills."""
+        return next((row[name] for name in self.roles.get(role, ()) if is_filled(row.get(name))), "")
+
+    def header(self, row: Fields) -> Header | None:
+        return next(map(self._header, self.find.matches(str(self.cell(row, "audio")))), None)
 
     def mostly(self, name: str, test: Callable[[str], Any]) -> bool:
-        values = self.values(name)
-        return 2 * sum(bool(test(value)) for value in values) > len(values)
+        return 2 * sum(bool(test(value)) for value in self.values[name]) > len(self.values[name])
+
+    def varies(self, name: str) -> bool:
+        return 2 * len(set(self.values[name])) > len(self.values[name])
+
+    def called(self, wanted: Sequence[str]) -> list[str]:
+        return [name for usual in wanted for name in self.free if squeezed(name) == usual]
 
     def unknown(self) -> list[str]:
-        """The free columns whose names do not say that they are of no account."""
-        return [name for name in self.free if not any(map(_OTHER_WORDS.fullmatch, name.split("_")))]
+        """The free columns of plain cells whose names do not say that they are of no account."""
+        plain = (name for name in self.free if not isinstance(self.rows[0].get(name), list | dict))
+        return [name for name in plain if not any(map(_OTHER_WORDS.fullmatch, name.split("_")))]
 
-    def given(self, role: str) -> str | None:
-        """The column that the user named for the role. Of a list, it is the first that this index has."""
+    def given(self, role: str) -> list[str]:
+        """Takes the column, if any, that the user named for the role. Of a list, it is the first that is here."""
         wanted = self.reading.named(f"{role}_column")
-        if not wanted:
-            return None
-        for name in filter(None, map(self._look_up, wanted)):
-            return self.take(role, [name])[0]
-        key = self.reading.key(f"{role}_column")
-        raise InputError(f"{self.path} has no column {listed(wanted)} for {key}. Its columns are {listed(self.names)}.")
+        found = list(filter(None, map(self._look_up, wanted)))
+        if wanted and not found:
+            key = self.reading.key(f"{role}_column")
+            raise InputError(
+                f"{self.path} has no column {listed(wanted)} for {key}. Its columns are {listed(self.names)}."
+            )
+        return self.take(role, found[:1])
 
-    def take(self, role: str, names: Sequence[str]) -> Sequence[str]:
-        taken = set(names)
-        self.free = [name for name in self.free if name not in taken]
+    def take(self, role: str, names: list[str]) -> list[str]:
+        self.free = [name for name in self.free if name not in names]
         if names:
-            self.roles[role] = names[0]
+            self.roles[role] = names
         return names
 
-    def ask(self, role: str, problem: str) -> NoReturn:
-        raise InputError(
+    def require_one(self, role: str, names: Sequence[str], meaning: Callable[[str], object] = str) -> None:
+        """Several columns are one reading if they mean the same in each row."""
+        for row in spaced(self.rows) if len(names) > 1 else ():
+            if len({meaning(str(row[name])) for name in names if is_filled(row.get(name))}) > 1:
+                self.ask(role, f"each of {listed(names)} may be the {role}", Ambiguous)
+
+    def ask(self, role: str, problem: str, kind: type[InputError] = InputError) -> NoReturn:
+        raise kind(
             f"{self.path}: {problem}. Its columns are {self.shown(self.names)}. "
             f"Name the right one with {self.reading.key(f'{role}_column')}=NAME."
         )
 
-    def warn_of_rivals(self, role: str, names: Sequence[str]) -> None:
-        self.reading.warnings.append(
-            f"{self.path}: the columns {self.shown(names)} differ, and each may be the {role}. {names[0]!r} is used; "
-            f"settle it with {self.reading.key(f'{role}_column')}=NAME."
-        )
-
     def shown(self, names: Sequence[str]) -> str:
         """Each name with a cell, by which the user knows an unnamed column."""
-        firsts = {name: self.values(name)[:1] for name in names[:12]}
-        shown = [f"{name!r} (such as {first[0][:30]!r})" if first else repr(name) for name, first in firsts.items()]
+        shown = [repr(name) + "".join(f" (such as {v[:30]!r})" for v in self.values[name][:1]) for name in names[:12]]
         return ", ".join(shown) + (", ..." if len(names) > len(shown) else "")
 
     def _look_up(self, wanted: str) -> str | None:
@@ -119,107 +134,79 @@ def spaced(items: Sequence[Any], count: int = _SAMPLED_ROWS) -> Sequence[Any]:
     return items[:: max(1, -(-len(items) // count))]
 
 
-def has_audio_suffix(cell: str) -> bool:
-    return cell.lower().endswith(ANY_AUDIO_SUFFIXES)
-
-
-def audio_columns(columns: Columns) -> Sequence[str]:
-    """A row's audio is in the first of these that it fills."""
-    if given := columns.given("audio"):
-        return [given]
-
-    def files(name: str) -> list[str]:
-        return list(filter(None, map(columns.find.existing, spaced(columns.values(name)))))
-
-    usual = _among(columns.free, ("1", *AUDIO_NAMES))
-    if found := [name for name in usual if files(name)]:
-        if _differ(columns, found, columns.find):
-            columns.warn_of_rivals("audio", found)
-        return columns.take("audio", found + [name for name in usual if name not in found and name != "1"])
+def take_audio(columns: Columns) -> None:
+    usual = columns.called(AUDIO_NAMES)
     others = [name for name in columns.free if squeezed(name) not in TEXT_NAMES]
     suffixed = [name for name in others if columns.mostly(name, has_audio_suffix)]
-    found = [name for name in suffixed if files(name)] or [name for name in others if files(name)]
-    if _differ(columns, found, columns.find):
-        columns.ask("audio", f"the columns {listed(found)} all name audio files")
-    # Where no file is there, each is reported as missing.
-    chosen = found or [name for name in usual if name != "1"] or suffixed[:1] or _among(columns.free, ("id", "1"))
-    return columns.take("audio", chosen or columns.ask("audio", "no column names audio files"))
+    for candidates in (columns.called(["1"]) + usual, suffixed, others):
+        if found := [name for name in candidates if columns.find.finds_any(spaced(columns.values[name]))]:
+            # Data sets often have a recording's path beside a copy of it.
+            columns.require_one("audio", found, lambda cell: tuple(map(_beginning, columns.find.matches(cell))))
+            columns.take("audio", found + [name for name in usual if name not in found])
+            return
+    # No file is there, and each is reported as missing.
+    if not columns.take("audio", usual or suffixed[:1] or columns.called(["id", "1"])):
+        columns.ask("audio", "no column names audio files")
 
 
-def text_columns(columns: Columns, first_audio: str) -> Sequence[str]:
-    """A row's transcript is in the first of these that it fills."""
-    if given := columns.given("text"):
-        return [given]
-    if usual := _among(columns.free, TEXT_NAMES):
-        rivals = [name for name in usual if squeezed(name) in _NORMALISED_NAMES] or usual
-        if columns.reading.split and _differ(columns, rivals, fold):
-            columns.warn_of_rivals("text", rivals)
-        return columns.take("text", usual)
-    if _among(columns.names, TEXT_NAMES) and not columns.reading.named("ignore_columns"):
-        return []  # The column is there, and is empty.
-    candidates = [name for name in columns.unknown() if columns.values(name)]
-    worded = [name for name in candidates if not columns.mostly(name, is_number)]
-    if all(name.isdigit() for name in columns.names):
-        chosen = _unnamed_text(columns, worded, first_audio) if worded else _whole_numbers(columns, candidates)[:1]
-    else:
-        sentences = [name for name in worded if columns.mostly(name, _has_space)]
-        likely = _among(worded or candidates, _LIKELY_TEXT_NAMES)
-        fitting = list(dict.fromkeys([*likely, *sentences]))
-        in_doubt = len(worded) > 1 or any(columns.mostly(name, _has_space) for name in columns.free)
-        chosen = fitting if len(fitting) == 1 and (sentences or not in_doubt) else []
-    if not chosen and columns.free and columns.reading.split:
-        columns.ask("text", "it is not clear which column holds the transcripts")
-    return columns.take("text", chosen)
+def take_text(columns: Columns) -> None:
+    chosen = columns.called(TEXT_NAMES)
+    rivals = columns.called(_NORMALISED_NAMES) or chosen
+    is_empty = not columns.reading.named("ignore_columns") and any(squeezed(n) in TEXT_NAMES for n in columns.names)
+    if not chosen and not is_empty:
+        chosen = rivals = _unnamed_texts(columns) if columns.unnamed else _named_texts(columns)
+        if columns.unnamed and len(chosen) == 2 and _normalises(columns, *chosen):
+            chosen, rivals = chosen[::-1], []
+        if not chosen and columns.free and columns.reading.split:
+            columns.ask("text", "it is not clear which column holds the transcripts")
+    if columns.reading.split:
+        columns.require_one("text", rivals, fold)
+    columns.take("text", chosen if columns.reading.split or len(rivals) < 2 else columns.called(TEXT_NAMES))
 
 
-def _unnamed_text(columns: Columns, worded: list[str], audio: str) -> list[str]:
-    """File lists put speakers and other labels beside the text, and LJSpeech puts the normalised text after it."""
-    worded = [name for name in worded if not columns.mostly(name, _is_id)] or worded
-    if len(worded) > _MOST_COMPARED:
-        return []
-    texts = [name for name in worded if not any(_labels(columns, name, other) for other in worded if other != name)]
-    if len(texts) != 2:
-        return texts if len(texts) == 1 else []
-    pairs = [(row[texts[0]], row[texts[1]]) for row in columns.rows if row.get(texts[0]) and row.get(texts[1])]
-    alike = [_normalises(*pair) for pair in spaced(pairs)]
-    if alike.count(False) > max(1, alike.count(True)):
-        if columns.names != ["1", "2", "3"] or columns.mostly(audio, has_audio_suffix):
-            return []
-        columns.warn_of_rivals("text", texts[::-1])  # It has LJSpeech's form, which says that the third is the text.
-    return texts[::-1]
+def take_speaker(columns: Columns) -> None:
+    """A list without a header has its speakers in the only column that is left, unless that measures the clips."""
+    left = columns.free if columns.unnamed and len(columns.free) == 1 else []
+    labels = [name for name in left if not (columns.varies(name) and columns.mostly(name, is_number))]
+    columns.take("speaker", columns.called(_SPEAKER_NAMES)[:1] or labels)
 
 
-def _labels(columns: Columns, name: str, text: str) -> bool:
-    """Whether the column `name` holds labels, such as speakers, of the texts in the column `text`."""
-    labels, texts = set(columns.values(name)), set(columns.values(text))
-    if any(map(_has_space, labels)) or labels & texts:
-        return False
-    varied = 2 * len(texts) > len(columns.values(text))
-    if 2 * len(labels) <= len(texts) and (varied or int(name) > int(text)):
-        return True
-    return varied and all(label.isascii() for label in labels) and columns.mostly(text, _has_space)
+def _named_texts(columns: Columns) -> list[str]:
+    """Columns of sentences may be transcripts. So may single words, under a name that says so, if nothing else can."""
+    worded = [name for name in columns.unknown() if not columns.mostly(name, is_number)]
+    likely = [name for name in worded or columns.unknown() if squeezed(name) in _LIKELY_TEXT_NAMES]
+    spaced_out = [name for name in columns.free if columns.mostly(name, lambda cell: " " in cell)]
+    if set(spaced_out) & set(worded):
+        return [name for name in worded if name in likely + spaced_out]
+    return [] if spaced_out or len(worded) > 1 else likely
 
 
-def _normalises(raw: str, normalised: str) -> bool:
-    similarity = difflib.SequenceMatcher(None, fold(raw[:150]), fold(normalised[:150])).ratio()
-    return similarity > 0.6 or (any(map(str.isdigit, raw)) and len(normalised) > len(raw))
+def _unnamed_texts(columns: Columns) -> list[str]:
+    """Words are likelier than numbers, than ids and than a constant, and sentences likelier than labels."""
+    names = [name for name in columns.free if not columns.mostly(name, is_number)]
+    names = names or [name for name in columns.free if columns.mostly(name, str.isdigit)]
+    names = [name for name in names if not columns.mostly(name, _is_id)] or names
+    names = [name for name in names if len(set(columns.values[name])) > 1 or " " in columns.values[name][0]] or names
+    prose = [name for name in names if columns.varies(name) and columns.mostly(name, _PROSE.search)]
+    cells = {cell for name in prose for cell in columns.values[name]}
+    return [name for name in names if not prose or any(" " in cell or cell in cells for cell in columns.values[name])]
 
 
-def _whole_numbers(columns: Columns, names: list[str]) -> list[str]:
-    return [name for name in names if columns.mostly(name, str.isdigit)]
+def _normalises(columns: Columns, raw: str, normalised: str) -> bool:
+    """Whether the second column spells out the first, as in LJSpeech. In its very form, one row may differ."""
+    pairs = spaced([(row[raw], row[normalised]) for row in columns.rows if row.get(raw) and row.get(normalised)])
+    alike = sum(
+        difflib.SequenceMatcher(None, fold(a[:150]), fold(b[:150])).ratio() > 0.6
+        or (any(map(str.isdigit, a)) and len(b) > len(a))
+        for a, b in pairs
+    )
+    is_ljspeech = len(columns.names) == 3 and not columns.mostly("1", has_audio_suffix)
+    return len(pairs) - alike <= max(alike, is_ljspeech)
 
 
-def _among(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    return [name for usual in wanted for name in names if squeezed(name) == usual]
-
-
-def _differ(columns: Columns, names: Sequence[str], meaning: Callable[[str], str]) -> bool:
-    rows = spaced(columns.rows) if len(names) > 1 else []
-    return any(len({meaning(str(row[name])) for name in names if is_filled(row.get(name))}) > 1 for row in rows)
-
-
-def _has_space(cell: str) -> bool:
-    return " " in cell
+def _beginning(path: str) -> bytes:
+    with Path(path).open("rb") as file:
+        return file.read(1 << 18)
 
 
 def _is_id(cell: str) -> bool:

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from resilient import InputError
 
+from ..files.compression import inner_suffix, read_bytes
+from ..files.tables import WORKBOOK_SUFFIXES
 from .clip import Clip, Entry
-from .columns import has_audio_suffix
 from .kaldi import kaldi_file, read_kaldi, read_librispeech
-from .lines import read_lines
 from .manifest import read_manifest
 from .parquet import SHARD_SUFFIXES, read_parquet
-from .reading import SPLIT_KEYS, Reading, split_of
+from .paths import MAX_DEPTH, files_under, has_audio_suffix
+from .reading import SPLIT_KEYS, Ambiguous, Reading, split_of
 from .sidecars import read_sidecars
-from .table import read_table
+from .table import read_stm, read_table
+
+Layouts = dict[str, Callable[[Reading], Iterable[Entry]]]  # the ways to read a folder, by what the user would name
 
 _USUAL_INDEXES = ("metadata.csv", "metadata.jsonl", "manifest.jsonl", "manifest.json", "metadata.parquet")
 _COMMON_VOICE = {"validation": "dev.tsv", "test": "test.tsv"}
-_INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".json.gz", ".jsonl.gz")
-_NOT_INDEXES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # Hugging Face's own
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_INDEX_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
+_LIST_SUFFIXES = (".txt", ".list")
 _CACHED_SHARD = r"cache-[0-9a-f_of]+\.arrow"  # `Dataset.map` leaves a copy of the rows beside the saved ones.
+_EXPECTED = (
+    "metadata.csv (LJSpeech), train.tsv (Common Voice), wav.scp (Kaldi), *.trans.txt (LibriSpeech), a JSON-lines "
+    "manifest, Parquet files, or a .txt or .lab file for each recording"
+)
+_MOST_TRIED = 20  # More files or folders than this are not rival indexes, but one for each recording or speaker.
 
 
 def read_corpus(path: Path, reading: Reading | None = None) -> list[Entry]:
@@ -33,120 +43,137 @@ def read_corpus(path: Path, reading: Reading | None = None) -> list[Entry]:
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist")
-        entries = list(_read(path, reading))
+        entries = list(_read(path, replace(reading, root=path if path.is_dir() else None), set()))
     except OSError as error:
         raise InputError(f"{error.filename or path} cannot be read: {error.strerror}") from None
     if not entries:
         raise InputError(f"{path} lists no clips")
     if path.is_dir() and reading.split:
         _warn_of_mixed_splits(path, entries, reading)
-    return entries
+    return _with_speakers(entries, reading)
 
 
 def is_manifest(path: Path) -> bool:
-    if path.suffix.lower() in SHARD_SUFFIXES:
-        return False
-    if path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson")):
-        return True
-    return any(re.match(r'\s*(\[\s*)?\{\s*"', line) for _, line in islice(read_lines(path), 5))
+    suffix = inner_suffix(path)
+    if suffix in (*_JSON_SUFFIXES, *SHARD_SUFFIXES, *WORKBOOK_SUFFIXES):
+        return suffix in _JSON_SUFFIXES
+    ascii_only = re.sub(rb"[^\n -~]", b"", read_bytes(path)[:4096])  # so that the encoding does not matter
+    return re.match(rb'(.*\n){,4}[\s\[]*\{\s*"', ascii_only) is not None
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """Yields the files that are not hidden, in sorted order. Follows links, and visits each folder once."""
-    seen = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-
-
-def _read(path: Path, reading: Reading) -> Iterable[Entry]:
-    return _read_folder(path, reading) if path.is_dir() else _read_file(path, reading)
-
-
-def _read_file(path: Path, reading: Reading) -> Iterable[Entry]:
+def _read(path: Path, reading: Reading, seen: set[Path]) -> Iterable[Entry]:
     name = path.name.lower()
+    if path.is_dir():
+        return _read_folder(path, reading, seen)
     if has_audio_suffix(name):
         raise InputError(f"{path} is one recording. Name a corpus, which lists recordings with their transcripts.")
-    if name.endswith((".tar.gz", ".bz2", ".xz", ".zip", ".tar", ".tgz")):
+    if inner_suffix(path) in (".tar", ".tgz"):
         raise InputError(f"{path} is an archive. Unpack it first.")
-    if name.endswith((".xlsx", ".xls", ".ods")):
-        raise InputError(f"{path} is not a text file. Save it as CSV in UTF-8.")
+    if name.endswith((".xls", ".ods")):
+        raise InputError(f"{path} is not a text file. Save it as XLSX or CSV.")
+    if name.endswith((".srt", ".vtt")):
+        raise InputError(f"{path} holds subtitles. Name the folder that holds them and their recordings.")
     if name.endswith(SHARD_SUFFIXES):
         return read_parquet(path, reading)
     if name.removesuffix(".txt") in ("wav.scp", "text", "segments") and kaldi_file(path.parent, "wav.scp"):
         return read_kaldi(path.parent, reading)
+    if inner_suffix(path) == ".stm":
+        return read_stm(path, reading)
     if name.endswith(".trans.txt"):
         return read_librispeech(path, reading)
-    if next(read_lines(path), None) is None:
-        raise InputError(f"{path} is empty")
     return (entry for entry, _ in read_manifest(path, reading)) if is_manifest(path) else read_table(path, reading)
 
 
-def _read_folder(folder: Path, reading: Reading) -> Iterable[Entry]:
+def _read_folder(folder: Path, reading: Reading, seen: set[Path]) -> Iterable[Entry]:
+    """Tries the layouts in turn, and takes the only one of its turn that gives recordings with transcripts."""
+    if len(folder.parts) - len((reading.root or folder).parts) > MAX_DEPTH:
+        raise InputError(f"{reading.root} has folders nested deeper than the limit of {MAX_DEPTH}")
+    seen.add(folder.resolve())
     if kaldi_file(folder, "wav.scp"):
         return read_kaldi(folder, reading)
-    children = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
+    children = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))}
     for name in (*_USUAL_INDEXES, _COMMON_VOICE.get(str(reading.split)), "train.tsv", "validated.tsv"):
         if name in children:
-            return _read_file(children[name], reading)
-    files = list(files_under(folder))
-    if transcripts := [path for path in files if path.name.lower().endswith(".trans.txt")]:
-        return (entry for transcript in transcripts for entry in read_librispeech(transcript, reading))
-    indexes = _indexes([path for name, path in children.items() if name.endswith(_INDEX_SUFFIXES)])
-    if len(indexes) == 1:
-        try:
-            return list(_read_file(indexes[0], reading))
-        except InputError:  # It may list speakers, say.
-            if entries := read_sidecars(folder, files, reading):
-                return entries
-            raise
-    shards = [path for name, path in children.items() if name.endswith(SHARD_SUFFIXES)]
-    shards = [path for path in shards if not re.fullmatch(_CACHED_SHARD, path.name)] or shards
-    lists = [path for name, path in children.items() if name.endswith((".txt", ".list")) and "readme" not in name]
-    subfolders = [path for path in children.values() if path.is_dir() and not _leads_back(path)]
-    if (wanted := _of_split(folder, indexes, reading)) and len(wanted) == 1:
-        return _read_file(wanted[0], reading)
-    if wanted := _of_split(folder, shards, reading) or _of_split(folder, subfolders, reading):
-        return (entry for path in wanted for entry in _read(path, reading))
-    if shards and len({split_of(path.name) for path in shards}) == 1:
-        return (entry for path in shards for entry in read_parquet(path, reading))
-    if entries := read_sidecars(folder, files, reading):
-        return entries
-    if several := indexes or shards or (lists if len(lists) > 1 else []):
-        raise InputError(f"{folder} holds several indexes. Name one: {', '.join(path.name for path in several[:8])}")
-    if len(subfolders) == 1 and any(path.name.lower().endswith(_INDEX_SUFFIXES + SHARD_SUFFIXES) for path in files):
-        return _read_folder(subfolders[0], reading)
-    if lists:
-        return _read_file(lists[0], reading)
-    raise InputError(
-        f"{folder} holds no transcripts: expected metadata.csv (LJSpeech), train.tsv (Common Voice), wav.scp (Kaldi), "
-        "*.trans.txt (LibriSpeech), a JSON-lines manifest, Parquet files, or a .txt or .lab file for each recording"
-    )
+            return _read(children[name], reading, seen)
+    failures: list[InputError] = []
+    unusable: list[Entry] = []
+    for layouts in _layouts(folder, list(children.values()), reading, seen):
+        sensible, doubts = {}, {}
+        for name, read in layouts.items():
+            try:
+                entries = list(read(trial := replace(reading, notes=[], warnings=[])))
+            except Ambiguous as error:
+                doubts[name] = error
+            except InputError as error:
+                failures.append(error)
+            else:
+                unusable = unusable or entries
+                sensible |= {name: (entries, trial)} if any(_usable(entries)) else {}
+        if len(doubts) == 1 and not sensible:
+            raise doubts.popitem()[1]
+        if doubts or (len(sensible) > 1 and len({frozenset(_usable(found)) for found, _ in sensible.values()}) > 1):
+            raise Ambiguous(
+                f"{folder} can be read in several ways: {', '.join([*sensible, *doubts][:8])}. "
+                f"Name one, or a list of them, with {reading.key(SPLIT_KEYS[reading.split or 'train'])}."
+            )
+        for entries, trial in sensible.values():
+            reading.notes.extend(trial.notes)
+            reading.warnings.extend(trial.warnings)
+            return entries
+    if unusable:  # They say best what is wrong, such as that their audio is missing.
+        return unusable
+    raise next(iter(failures), InputError(f"{folder} holds no transcripts: expected {_EXPECTED}"))
 
 
-def _leads_back(path: Path) -> bool:
-    return path.parent.resolve().is_relative_to(path.resolve())
+def _layouts(folder: Path, children: list[Path], reading: Reading, seen: set[Path]) -> Iterator[Layouts]:
+    """First the parts that are named after the split, then the folder as a whole, then what else is in it."""
 
+    def together(paths: Sequence[Path]) -> Layouts:
+        return {path.name: lambda trial: (e for part in paths for e in _read(part, trial, seen)) for path in paths[:1]}
 
-def _indexes(paths: list[Path]) -> list[Path]:
-    """Of Lhotse's files, cuts hold all that the others do, and supervisions lead to their recordings."""
+    def each(paths: Sequence[Path]) -> Layouts:
+        return {path.name: functools.partial(_read, path, seen=seen) for path in paths[:_MOST_TRIED]}
+
+    def of_split(paths: Sequence[Path], split: str | None = reading.split) -> list[Path]:
+        return [path for path in paths if split_of(path.name) == split]
+
+    indexes = [path for path in children if inner_suffix(path) in _INDEX_SUFFIXES]
+    # Of Lhotse's files, cuts hold all that the others do, and supervisions lead to their recordings.
     for kind in ("cuts", "supervisions"):
-        if lhotse := [path for path in paths if kind in path.name.lower() and ".json" in path.name.lower()]:
-            return lhotse
-    return [path for path in paths if path.name.lower() not in _NOT_INDEXES]
+        indexes = [path for path in indexes if re.search(rf"{kind}.*\.json", path.name.lower())] or indexes
+    stems = {path.stem for path in children if has_audio_suffix(path.name)}
+    lists = [path for path in children if inner_suffix(path) in _LIST_SUFFIXES and path.stem not in stems]
+    shards = [path for path in children if path.suffix.lower() in SHARD_SUFFIXES]
+    shards = [path for path in shards if not re.fullmatch(_CACHED_SHARD, path.name)] or shards
+    folders = [path for path in children if path.is_dir() and not _leads_back(path, seen)]
+    parts = {split_of(path.name) for path in indexes + lists + shards + folders} - {None}
+    if reading.split in parts:
+        if reading.split == "train" and (keys := [reading.key(k) for s, k in SPLIT_KEYS.items() if s in parts][1:]):
+            reading.notes.append(f"{folder} has several splits. For its others, give it as {' and '.join(keys)} too.")
+        yield each(of_split(indexes)) | together(of_split(shards))
+        yield together(of_split(folders))
+    files = list(files_under(folder))
+    yield together([path for path in files if path.name.lower().endswith(".trans.txt")])
+    layouts = each(indexes) | together([path for path in files if inner_suffix(path) == ".stm"])
+    for split in (None, *SPLIT_KEYS):
+        layouts |= together(of_split(shards, split))
+    name = f"a text file for each recording (for these, set {reading.key('text_column')} to their suffix)"
+    yield layouts | {name: functools.partial(read_sidecars, folder, files)}
+    yield each(of_split(lists) if reading.split in parts else [])
+    yield each([path for path in lists if "readme" not in path.name.lower()])
+    listing = (*_INDEX_SUFFIXES, *_LIST_SUFFIXES, *SHARD_SUFFIXES, ".scp")
+    with_index = {path.parts[len(folder.parts)] for path in files if inner_suffix(path) in listing}
+    yield each([path for path in folders if path.name in with_index and not _leads_back(path, seen)])
 
 
-def _of_split(folder: Path, paths: Sequence[Path], reading: Reading) -> list[Path]:
-    wanted = [path for path in paths if reading.split and split_of(path.name) == reading.split]
-    others = {split_of(path.name) for path in paths} - {reading.split}
-    if wanted and reading.split == "train" and (unread := [split for split in SPLIT_KEYS if split in others]):
-        keys = " and ".join(reading.key(SPLIT_KEYS[split]) for split in unread)
-        reading.notes.append(f"Training uses the train split of {folder}. For its others, give it as {keys} too.")
-    return wanted
+def _leads_back(folder: Path, seen: set[Path]) -> bool:
+    return folder.resolve() in seen or folder.parent.resolve().is_relative_to(folder.resolve())
+
+
+def _usable(entries: Iterable[Entry]) -> Iterator[tuple[object, ...]]:
+    for clip in entries:
+        if isinstance(clip, Clip) and clip.text and Path(clip.path).is_file():
+            yield os.path.normpath(clip.path), clip.text, clip.start, clip.end
 
 
 def _warn_of_mixed_splits(folder: Path, entries: Sequence[Entry], reading: Reading) -> None:
@@ -156,3 +183,17 @@ def _warn_of_mixed_splits(folder: Path, entries: Sequence[Entry], reading: Readi
     named = sorted({name for inside in folders for name in Path(inside).parts[:2] if split_of(name)})
     if len(set(map(split_of, named))) > 1:
         reading.warnings.append(f"{folder}: the clips of {', '.join(named)} are all read as one split.")
+
+
+def _with_speakers(entries: list[Entry], reading: Reading) -> list[Entry]:
+    """LibriSpeech, VCTK and their kin start a recording's name with that of its speaker's folder."""
+
+    def speaker(clip: Clip) -> str:
+        *folders, name = clip.path.rsplit(os.sep, 3)
+        first = re.split("[-_]", name, maxsplit=1)[0]
+        return first if first in folders and not split_of(first) else ""
+
+    if not all(speaker(entry) and not entry.speaker for entry in entries if isinstance(entry, Clip)):
+        return entries
+    reading.notes.append("The speakers are taken from the folders that the recordings are named after.")
+    return [replace(entry, speaker=speaker(entry)) if isinstance(entry, Clip) else entry for entry in entries]

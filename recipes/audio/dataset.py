@@ -146,7 +146,7 @@ def load_splits(
                     refused.append((clip.name, reason))
                 else:
                     kept.append((clip, seconds))
-        notes.extend(reading.notes[:_MOST_NOTES])
+        notes.extend(list(dict.fromkeys(reading.notes))[:_MOST_NOTES])
         doubts = (*wordy_transcripts(key, decoded), *unlikely_transcripts(key, decoded), *contradictions(key, kept))
         for message in (*reading.warnings[:_MOST_NOTES], *doubts):
             warn(log, message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,19 +12,15 @@ import numpy as np
 import soundfile
 import soxr
 
+from resilient import InputError
+
 from .clip import Clip
+from .ffmpeg import as_flac
 
 MIN_SECONDS = 0.05
 SILENCE = 1e-4  # Peak to peak: three steps of 16-bit audio.
-_MAX_OVERSHOOT_SECONDS = 0.5  # As in Kaldi.
+MAX_OVERSHOOT_SECONDS = 0.5  # As in Kaldi.
 _UNKNOWN_SIZE = 0x7FFF0000  # A WAV written to a pipe claims about 2 or 4 GiB.
-_OTHER_FORMATS = {
-    "M4A or MP4": rb"....ftyp",
-    "AAC": rb"\xff[\xf0\xf1\xf8\xf9]|ADIF",
-    "WebM or Matroska": rb"\x1a\x45\xdf\xa3",
-    "WMA": rb"\x30\x26\xb2\x75",
-    "AMR": rb"#!AMR",
-}
 
 
 class BadAudio(ValueError):
@@ -42,6 +38,22 @@ class Recording:
     read: Callable[[int, int], np.ndarray]
     samples: int
     rate: int
+
+
+@dataclass(frozen=True)
+class Header:
+    seconds: float
+    rate: int
+    channels: int
+
+
+def read_header(path: str) -> Header | None:
+    """Gives None for a file that cannot be opened."""
+    try:
+        with _open(path) as file:
+            return Header(file.frames / file.samplerate, file.samplerate, file.channels)
+    except ValueError:
+        return None
 
 
 def decode(clip: Clip, max_seconds: float) -> tuple[np.ndarray, int]:
@@ -85,18 +97,12 @@ def finite_peak(channels: np.ndarray) -> float:
 @contextmanager
 def open_clip(clip: Clip, max_seconds: float) -> Iterator[Recording]:
     """Everything that the header can show is refused before decoding."""
-    with _as_bad_audio(clip.path):
-        if not Path(clip.path).is_file():
-            raise BadAudio("the file is missing") from FileNotFoundError(clip.path)  # the trainer may wait for it
-        if Path(clip.path).stat().st_size == 0:
-            raise BadAudio("the file is empty")
-        file = soundfile.SoundFile(clip.path)
-    with file:
+    with _open(clip.path) as file:
         if _header_shows_truncation(file):
             raise BadAudio("the file is truncated")
         rate, seconds = file.samplerate, file.frames / file.samplerate
         end = seconds if clip.end is None else clip.end
-        if clip.start > seconds or (end > seconds + _MAX_OVERSHOOT_SECONDS and not clip.loose_end):
+        if clip.start > seconds or (end > seconds + MAX_OVERSHOOT_SECONDS and not clip.loose_end):
             raise BadAudio(f"the segment lies past the end of the recording ({seconds:.2f} s)")
         if end < clip.start:
             raise BadAudio("the segment ends before it starts")
@@ -109,7 +115,7 @@ def open_clip(clip: Clip, max_seconds: float) -> Iterator[Recording]:
 
 
 def _read(file: soundfile.SoundFile, clip: Clip, first: int, last: int) -> np.ndarray:
-    with _as_bad_audio(clip.path):
+    with _as_bad_audio():
         if first != file.tell():
             file.seek(first)
         channels = file.read(last - first, dtype="float32", always_2d=True)
@@ -120,29 +126,28 @@ def _read(file: soundfile.SoundFile, clip: Clip, first: int, last: int) -> np.nd
 
 
 @contextmanager
-def _as_bad_audio(path: str) -> Iterator[None]:
+def _as_bad_audio() -> Iterator[None]:
     try:
         yield
     except soundfile.LibsndfileError as error:
-        damaged = f"the file is damaged or is not WAV, FLAC, MP3 or Ogg ({error.error_string.strip()})"
-        raise BadAudio(_other_format(path) or damaged) from None
+        raise BadAudio(f"the file is damaged ({error.error_string.strip()})") from None
     except (OSError, TypeError, UnicodeError) as error:
         raise BadAudio(f"the file cannot be read ({error})") from None
+    except InputError as error:
+        raise BadAudio(str(error)) from None
 
 
-def _other_format(path: str) -> str | None:
-    """Goes by the file's first bytes, since such files are often merely renamed to .wav or .mp3."""
-    with suppress(OSError), Path(path).open("rb") as file:
-        head = file.read(32)
-        if head.startswith(b"version https://git-lfs"):
-            return "the file is a Git LFS pointer. Fetch the audio with: git lfs pull"
-        for name, signature in _OTHER_FORMATS.items():
-            if re.match(signature, head, re.DOTALL):
-                return (
-                    f"the file is {name}, which is not supported. Convert it to WAV or FLAC, "
-                    "such as with: ffmpeg -i FILE NEW.flac"
-                )
-    return None
+def _open(path: str) -> soundfile.SoundFile:
+    """The content says which library a file is for, since an M4A file is often merely renamed to .wav or .mp3."""
+    with _as_bad_audio():
+        if not Path(path).is_file():
+            raise BadAudio("the file is missing") from FileNotFoundError(path)  # the trainer may wait for it
+        if Path(path).stat().st_size == 0:
+            raise BadAudio("the file is empty")
+        try:
+            return soundfile.SoundFile(path)
+        except soundfile.LibsndfileError:
+            return soundfile.SoundFile(as_flac(Path(path)))
 
 
 def _header_shows_truncation(file: soundfile.SoundFile) -> bool:

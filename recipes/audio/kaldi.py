@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import csv
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from resilient import InputError
 
-from .clip import AudioFinder, Clip, Entry, Refused
-from .columns import Columns, text_columns
-from .lines import read_lines
+from .clip import Clip, Entry, Refused
+from .columns import Columns, take_text
+from .paths import AudioFinder
 from .reading import Reading
 from .segments import parse_seconds
+from .table import split
 
 
 def read_librispeech(transcript: Path, reading: Reading) -> Iterator[Entry]:
+    reading.notes.append("The *.trans.txt files were read as LibriSpeech's lines of an id and its text.")
     find = AudioFinder(transcript)
     for key, text in _read_texts(transcript, reading).items():
         yield text if isinstance(text, Refused) else Clip(find(key), text)
@@ -29,11 +30,13 @@ def kaldi_file(folder: Path, name: str) -> Path | None:
 
 
 def read_kaldi(folder: Path, reading: Reading) -> Iterator[Entry]:
-    """Reads `wav.scp`, with `text` and `segments` where they exist."""
+    """Reads `wav.scp`, with `text`, `segments` and `utt2spk` where they exist."""
+    reading.notes.append(f"{folder} was read as Kaldi's data folder.")
     find = AudioFinder(folder / "wav.scp")
-    recordings = _read_map(kaldi_file(folder, "wav.scp") or folder / "wav.scp")
+    recordings = _read_map(kaldi_file(folder, "wav.scp"), reading)
+    speakers = _read_map(kaldi_file(folder, "utt2spk"), reading)
     texts = _read_texts(path, reading) if (path := kaldi_file(folder, "text")) else {}
-    segments = _read_map(path) if (path := kaldi_file(folder, "segments")) else None
+    segments = _read_map(path, reading) if (path := kaldi_file(folder, "segments")) else None
     if not recordings:
         raise InputError(f"{folder / 'wav.scp'} is empty")
     for key in dict.fromkeys([*(recordings if segments is None else segments), *texts]):
@@ -45,7 +48,9 @@ def read_kaldi(folder: Path, reading: Reading) -> Iterator[Entry]:
                 raise ValueError("its wav.scp entry is a pipe, which is never run. Write the audio to a file.")
             if re.search(r"\.ark:\d+$", location):
                 raise ValueError("its wav.scp entry points into an archive. Write the audio to a file.")
-            yield Clip(find(location.strip('"')), text, start, end, channel=channel)
+            # Where the speakers are not known, Kaldi's advice is to make each utterance its own.
+            speaker = name if isinstance(name := speakers.get(key), str) and name != key else ""
+            yield Clip(find(location.strip('"')), text, start, end, channel=channel, speaker=speaker)
         except ValueError as error:
             yield Refused(f"{folder}: {key}", str(error))
 
@@ -68,27 +73,9 @@ def _look_up(values: dict[str, str | Refused], key: str, file: str) -> str:
     return value
 
 
-def _delimiter(lines: list[str]) -> str:
-    """A tab, unless a spreadsheet has put commas or semicolons after the ids."""
-    for delimiter in ";,":
-        ids = {line.split(delimiter)[0] for line in lines if delimiter in line.split()[0]}
-        if 2 * len(ids) > len(lines):
-            return delimiter
-    return "\t"
-
-
-def _unquoted(line: str, delimiter: str) -> str:
-    """Undoes a spreadsheet's quoting. It starts a cell, so the quotation marks within a plain line stay."""
-    try:
-        cells = next(csv.reader([line], delimiter=delimiter, strict=True))
-    except csv.Error:
-        return line
-    return " ".join(cells) if delimiter != "\t" or re.search(r'^"|""|\t".*[,;]', line) else line
-
-
 def _read_texts(path: Path, reading: Reading) -> dict[str, str | Refused]:
     """Where tabs divide most of the texts, they are the columns of a table, and only one is the transcript."""
-    texts = _read_map(path)
+    texts = _read_map(path, reading)
     rows = {
         key: {str(number): cell.strip() for number, cell in enumerate([key, *text.split("\t")], 1)}
         for key, text in texts.items()
@@ -96,20 +83,26 @@ def _read_texts(path: Path, reading: Reading) -> dict[str, str | Refused]:
     }
     if 2 * sum(len(row) > 2 for row in rows.values()) <= len(rows):
         return texts
-    columns = Columns(path, list(rows.values()), AudioFinder(path), reading)
+    columns = Columns(path, list(rows.values()), reading, AudioFinder(path))
     columns.take("id", ["1"])
-    names = text_columns(columns, "1")
-    columns.reading.notes.append(f"Columns of {path}: text from {columns.shown(names[:1])}.")
-    return texts | {key: next((row[name] for name in names if row.get(name)), "") for key, row in rows.items()}
+    if not columns.given("text"):
+        take_text(columns)
+    reading.notes.append(f"{path} was read as a table: text from {columns.shown(columns.roles.get('text', []))}.")
+    return texts | {key: columns.cell(row, "text") for key, row in rows.items()}
 
 
-def _read_map(path: Path) -> dict[str, str | Refused]:
+def _read_map(path: Path | None, reading: Reading) -> dict[str, str | Refused]:
+    """Reads lines of `id value`, also where a spreadsheet has quoted them or put its delimiter after the ids."""
+    if path is None:
+        return {}
+    text = reading.text(path)
+    lines = [line for _, line in text.lines()]
+    marks = (d for d in ";," if 2 * len({line.split(d)[0] for line in lines if d in line.split()[0]}) > len(lines))
+    delimiter = next(marks, "\t")
     values: dict[str, str | Refused] = {}
-    lines = [(number, line) for number, line in read_lines(path) if line.strip(',;"\t ')]
-    delimiter = _delimiter([line for _, line in lines])
-    for number, line in lines:
-        key, *rest = _unquoted(line, delimiter).split(maxsplit=1) or [""]
-        value = "".join(rest).strip()
-        if values.setdefault(key, value) != value:
-            values[key] = Refused(f"{path}:{number}", f"repeats the id {key} with another value")
+    for number, cells in split(text, delimiter):
+        if line := ("\t" if delimiter == "\t" else " ").join(cells).strip().lstrip(",;"):
+            key, *rest = line.split(maxsplit=1)
+            if values.setdefault(key, value := "".join(rest)) != value:
+                values[key] = Refused(f"{path}:{number}", f"repeats the id {key} with another value")
     return values

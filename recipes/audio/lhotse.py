@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .clip import AudioFinder, Clip, Entry, Refused
+from .clip import Clip, Entry, Refused
+from .paths import AudioFinder
 from .segments import parse_seconds
 
 
@@ -39,7 +40,7 @@ def read_supervision(place: str, supervision: Any, recording: Any, find: AudioFi
         end = round(start + parse_seconds(str(supervision["duration"])), 9)
         text = (supervision.get("text") or "").strip()
         (path + text).encode()
-        return Clip(find(path), text, start, end, channel=channel)
+        return Clip(find(path), text, start, end, channel=channel, speaker=str(supervision.get("speaker") or ""))
     except (ValueError, OverflowError) as error:
         return Refused(place, str(error) if str(error).startswith("its ") else f"holds a wrong value ({error})")
     except (AttributeError, IndexError, KeyError, TypeError) as error:

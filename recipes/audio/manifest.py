@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any
 
 from resilient import InputError
 
+from ..files.json_values import parse_json
 from . import lhotse
-from .clip import AudioFinder, Entry, Refused
+from .clip import Entry, Refused
 from .columns import AUDIO_NAMES, TEXT_NAMES, Fields, squeezed
-from .lines import read_lines
+from .paths import AudioFinder
 from .reading import Reading, field_name
 from .rows import Row, read_rows
 
@@ -23,16 +23,16 @@ _name = functools.lru_cache(1024)(field_name)
 
 def read_manifest(path: Path, reading: Reading) -> Iterator[tuple[Entry, dict[str, Any]]]:
     """Yields each entry with the object that it came from, which is empty for a broken line and for Lhotse's."""
-    find, objects = AudioFinder(path), list(_rows(path))
+    objects = list(_rows(path, reading))
     first = next((row for _, row in objects if isinstance(row, dict)), {})
     if (lhotse.is_cut(first) or lhotse.is_supervision(first)) and not _has(first, AUDIO_NAMES):
-        yield from ((entry, {}) for entry in _read_lhotse(path, objects, find, cuts=lhotse.is_cut(first)))
+        yield from ((entry, {}) for entry in _read_lhotse(path, objects, reading, cuts=lhotse.is_cut(first)))
         return
     objects = [item for place, row in objects for item in _unwrapped(place, row)]
     rows: list[Row] = [
         (place, flattened(row)) if isinstance(row, dict) else _broken(place, row) for place, row in objects
     ]
-    for index, entry in read_rows(path, rows, find, reading):
+    for index, entry in read_rows(path, rows, reading, "JSON"):
         yield entry, row if isinstance(row := objects[index][1], dict) else {}
 
 
@@ -74,8 +74,9 @@ def _unwrapped(place: str, row: Any, depth: int = 0) -> Iterator[tuple[str, Any]
         yield place, row
 
 
-def _read_lhotse(path: Path, objects: list[tuple[str, Any]], find: AudioFinder, cuts: bool) -> Iterator[Entry]:
-    recordings = {}
+def _read_lhotse(path: Path, objects: list[tuple[str, Any]], reading: Reading, cuts: bool) -> Iterator[Entry]:
+    reading.notes.append(f"{path} was read as Lhotse's {'cuts' if cuts else 'supervisions'}.")
+    find, recordings = AudioFinder(path), {}
     if not cuts:
         beside = path.with_name(path.name.replace("supervisions", "recordings"))
         if beside == path or not beside.exists():
@@ -83,7 +84,7 @@ def _read_lhotse(path: Path, objects: list[tuple[str, Any]], find: AudioFinder, 
                 f"{path} holds Lhotse's supervisions, which name no audio files. Keep their recordings beside them, "
                 "such as recordings.jsonl beside supervisions.jsonl, or give a manifest of cuts."
             )
-        recordings = {str(row.get("id")): row for _, row in _rows(beside) if isinstance(row, dict)}
+        recordings = {str(row.get("id")): row for _, row in _rows(beside, reading) if isinstance(row, dict)}
     for place, row in objects:
         if not isinstance(row, dict):
             yield _broken(place, row)
@@ -93,31 +94,18 @@ def _read_lhotse(path: Path, objects: list[tuple[str, Any]], find: AudioFinder, 
             yield lhotse.read_supervision(place, row, recordings.get(str(row.get("recording_id"))), find)
 
 
-def _rows(path: Path) -> Iterator[tuple[str, Any]]:
+def _rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
     """Yields (place, value), where the value of a broken line is a ValueError."""
-    first = next(read_lines(path), (0, ""))[1].strip()
-    if first == "{" or re.match(r"\[\s*(\{|$)", first):
-        yield from _spread_rows(path)
+    text = reading.text(path)
+    if re.match(r"\s*(\{[ \t]*\n|\[\s*[{\]])", text.content):  # an array, or indented objects that follow one another
+        joined = re.sub(r"(?m)^([}\]])(?=[ \t]*\n\s*[{\[])", r"\1,", text.content.replace("\t", " "))
+        values = parse_json(f"[{joined}]", str(path))
+        rows = (row for value in values for row in (value if isinstance(value, list) else [value]))
+        yield from ((f"{path}, item {number}", row) for number, row in enumerate(rows, 1))
         return
-    for number, line in read_lines(path):
-        if line.lstrip().startswith(("#", "//")):
-            continue
+    for number, line in text.lines():
         try:
-            yield f"{path}:{number}", json.loads(line.strip().removesuffix(","), strict=False)
-        except (ValueError, RecursionError) as error:
-            yield f"{path}:{number}", ValueError(f"line {number} is not valid JSON ({getattr(error, 'msg', error)})")
-
-
-def _spread_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """Reads one JSON array, or indented objects that follow one another."""
-    numbers, lines = zip(*read_lines(path))
-    text, decoder, count = "\n".join(lines), json.JSONDecoder(strict=False), 0
-    between, position = re.compile(r"[^\s,\[\]]"), 0
-    while start := between.search(text, position):
-        try:
-            row, position = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            number = numbers[getattr(error, "lineno", 1) - 1]
-            raise InputError(f"{path}:{number} is not valid JSON ({getattr(error, 'msg', error)})") from None
-        count += 1
-        yield f"{path}, item {count}", row
+            if not line.lstrip().startswith(("#", "//")):
+                yield f"{path}:{number}", parse_json(line.replace("\t", " ").strip(" ,"), f"line {number}")
+        except InputError as error:
+            yield f"{path}:{number}", ValueError(str(error))

@@ -16,7 +16,7 @@ import xxhash
 from resilient import InputError
 
 from .cache import cache_folder, store
-from .clip import AudioFinder, Clip, Entry, Refused
+from .clip import Clip, Entry, Refused
 from .manifest import flattened
 from .reading import Reading
 from .rows import Row, read_rows
@@ -37,7 +37,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Entry]:
         except (ValueError, TypeError, OverflowError, soundfile.LibsndfileError) as error:
             rows.append(Refused(places[-1], f"its audio cannot be read ({error})"))
     copies = str(_folder())
-    for index, entry in read_rows(path, rows, AudioFinder(path), reading):
+    for index, entry in read_rows(path, rows, reading, path.suffix[1:].title()):
         yield (
             replace(entry, label=places[index]) if isinstance(entry, Clip) and entry.path.startswith(copies) else entry
         )

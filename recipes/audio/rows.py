@@ -2,55 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from .clip import AudioFinder, Clip, Entry, Refused
-from .columns import Columns, Fields, audio_columns, is_filled, text_columns
+from .clip import Clip, Entry, Refused
+from .columns import Columns, Fields, take_audio, take_speaker, take_text
 from .messages import counted, listed
+from .paths import AudioFinder
 from .reading import Reading, split_of
-from .segments import Segments
+from .segments import Times, channels, named_times, require_no_other_times, settle_unit, unit_of
 
 Row = tuple[str, Fields] | Refused  # A row comes with its place in the file.
 
 _SPLIT_NAMES = ("split", "set", "subset", "partition")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_rows(path: Path, rows: Sequence[Row], find: AudioFinder, reading: Reading) -> list[tuple[int, Entry]]:
-    """Gives each entry with the index of its row. Raises InputError if the columns can be read in two ways."""
+def read_rows(
+    path: Path, rows: Sequence[Row], reading: Reading, form: str, find: AudioFinder | None = None
+) -> list[tuple[int, Entry]]:
+    """Gives each entry with the index of its row. `form` says how the file was cut into rows."""
     filled = [row[1] for row in rows if not isinstance(row, Refused)]
     if not filled:
         return [(index, row) for index, row in enumerate(rows) if isinstance(row, Refused)]
-    columns = Columns(path, filled, find, reading)
-    split_column = _split_column(columns)
-    audio_names = audio_columns(columns)
-    segments = Segments(columns, lambda fields: find(str(_first(fields, audio_names) or "")))
-    text_names = text_columns(columns, audio_names[0])
-
-    def entries() -> Iterator[tuple[int, Entry]]:
-        for index, row in enumerate(rows):
-            if isinstance(row, Refused):
-                yield index, row
-            elif not split_column or split_of(str(row[1].get(split_column))) in (reading.split, None):
-                try:
-                    audio, text = _audio_and_text(row[1], audio_names, text_names)
-                    yield index, segments.clip(row[1], find(audio), text)
-                except ValueError as error:
-                    yield index, Refused(row[0], str(error))
-
-    found = list(entries())
-    segments.check_nothing_is_overlooked([entry for _, entry in found if isinstance(entry, Clip)])
-    roles = ", ".join(f"{role} from {name!r}" for role, name in columns.roles.items())
-    unused = f"; not used: {listed(columns.free)}" if columns.free else ""
-    reading.notes.append(f"Columns of {path}: {roles}{unused}.")
+    columns = Columns(path, filled, reading, find)
+    _take_split(columns)
+    columns.given("speaker")
+    if not columns.given("audio"):
+        take_audio(columns)
+    times, sides = named_times(columns), channels(columns)
+    if not columns.given("text"):
+        take_text(columns)
+    has_ends = times.end or times.duration
+    times = settle_unit(columns, times)
+    if "speaker" not in columns.roles:
+        take_speaker(columns)
+    found = [
+        (index, row if isinstance(row, Refused) else _entry(*row, columns, times, sides))
+        for index, row in enumerate(rows)
+        if isinstance(row, Refused) or split_of(str(columns.cell(row[1], "split"))) in (reading.split, None)
+    ]
+    if not has_ends:
+        require_no_other_times(columns, times.start, [entry for _, entry in found if isinstance(entry, Clip)])
+    said = [", ".join(f"{role} from {names[0]!r}" for role, names in columns.roles.items())]
+    said += [f"bare times in {unit_of(times.start) or times.unit}"] if times.start else []
+    said += ["the audio was found by its name"] if columns.find.by_name else []
+    said += [f"not used: {listed(columns.free)}"] if columns.free else []
+    reading.notes.append(f"{path} was read as {form}: {'; '.join(said)}.")
     return found
 
 
-def _split_column(columns: Columns) -> str | None:
-    """The column, if any, that says which rows are for training and which are not."""
+def _take_split(columns: Columns) -> None:
+    """A column may say which rows are for training and which are not."""
     reading = columns.reading
-    for name in (name for name in columns.free if name in _SPLIT_NAMES):
+    for name in columns.called(_SPLIT_NAMES):
         splits = [split_of(str(row.get(name))) for row in columns.rows]
         if reading.split and reading.split in splits and (others := set(splits) - {reading.split, None}):
             reading.warnings.append(
@@ -58,23 +64,23 @@ def _split_column(columns: Columns) -> str | None:
                 f"gives to another split than {reading.split} will not be used for it. "
                 f"To use them, add {reading.key('ignore_columns')}={name}."
             )
-            return columns.take("split", [name])[0]
-    return None
+            columns.take("split", [name])
+            return
 
 
-def _audio_and_text(fields: Fields, audio_names: Sequence[str], text_names: Sequence[str]) -> tuple[str, str]:
-    audio, text = _first(fields, audio_names), _first(fields, text_names)
-    if type(audio) not in (str, int):
-        raise ValueError(f"names no audio file ({audio_names[0]})")
+def _entry(place: str, row: Fields, columns: Columns, times: Times, sides: dict[str, int]) -> Entry:
+    audio, text, speaker = (columns.cell(row, role) for role in ("audio", "text", "speaker"))
+    if type(audio) not in (str, int) or audio == "":
+        return Refused(place, f"names no audio file ({columns.roles['audio'][0]})")
     if isinstance(text, bool | list | dict | bytes):
-        raise ValueError("has a text that is not a string")
-    audio, text = str(audio), "" if text is None else str(text).strip()
+        return Refused(place, "has a text that is not a string")
+    if _SURROGATE.search(f"{audio}{text}{speaker}"):
+        return Refused(place, "holds half of a surrogate pair")
     try:
-        (audio + text).encode()
-    except UnicodeError:
-        raise ValueError("holds half of a surrogate pair") from None
-    return audio, text
-
-
-def _first(fields: Fields, names: Sequence[str]) -> Any:
-    return next((fields[name] for name in names if is_filled(fields.get(name))), None)
+        path, (start, end) = columns.find(str(audio)), times.span(row, lambda: columns.header(row))
+    except ValueError as error:
+        return Refused(place, str(error))
+    loose_end = start == 0 and end is not None and not times.end
+    return Clip(
+        path, str(text).strip(), start, end, loose_end, sides.get(str(row.get("channel"))), speaker=str(speaker)
+    )

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from resilient import InputError
 from resilient.common.schema import Kind, above, at_least, maybe, of_form, parse
 
+from ..files.text import ENCODING
 from .mel import Mel
 
 T = TypeVar("T", bound="Parsed")
@@ -42,8 +43,10 @@ class CorpusOptions(Parsed):
     start_column: ColumnNames = of_form(COLUMNS, None)
     end_column: ColumnNames = of_form(COLUMNS, None)
     duration_column: ColumnNames = of_form(COLUMNS, None)
+    speaker_column: ColumnNames = of_form(COLUMNS, None)
     ignore_columns: ColumnNames = of_form(COLUMNS, None)
     time_unit: Literal["s", "ms", "samples"] | None = None
+    encoding: str | None = of_form(maybe(ENCODING), None)
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from resilient import InputError
+from resilient.common.schema import maybe, of_form
 
-from ..audio.lines import read_lines
+from ..files.text import ENCODING, read_text
 from .voice import SpeakOptions, Voice
 
 
 @dataclass(frozen=True)
 class PredictOptions(SpeakOptions):
     mels: bool = False
+    encoding: str | None = of_form(maybe(ENCODING), None)
 
 
 def load(weights: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> Voice:
@@ -33,7 +35,7 @@ def load(weights: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> Voice:
 def predict(weights: Mapping[str, Tensor], metadata: Mapping[str, Any], source: Path, out: Path, **given: Any) -> None:
     """Writes one WAV for each line that is not blank, named by its line number, and with `mels=true` its log-mels."""
     settings, voice, source, out = PredictOptions.parse(given), load(weights, metadata), Path(source), Path(out)
-    lines = dict(read_lines(source))
+    lines = dict(read_text(source, settings.encoding, key="encoding").lines())
     if not lines:
         raise InputError(f"{source} holds no text to speak")
     mels = voice.mels_of_lines({f"{source}:{number}": line for number, line in lines.items()}, settings)

@@ -14,7 +14,7 @@ from resilient import Recipe
 
 from ..audio.dataset import Paths, SpeechDataset, collate, load_splits
 from ..audio.fine_tuning import add_letter_rows, inherit_options
-from ..audio.messages import warn
+from ..audio.messages import listed, warn
 from .loss import evaluate, tts_loss
 from .model import TransformerTTS
 from .parallel import ParallelTTS
@@ -46,6 +46,12 @@ def build(
     )
     if any(map(str.isdecimal, splits.vocabulary.characters)) and not settings.spell_numbers:
         warn(log, "The transcripts hold digits, which are hard to learn. For English, set recipe.spell_numbers=true.")
+    if len(speakers := sorted({clip.speaker for clip in splits.train.clips} - {""})) > 1:
+        warn(
+            log,
+            f"recipe.data names {len(speakers):,} speakers ({listed(speakers[:3])}), and the model has one voice, "
+            "which will be a blend of theirs. Train it on the clips of one.",
+        )
     model = MODELS[settings.model](len(splits.vocabulary), settings)
     _set_statistics(model, splits.train)
     return Recipe(

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from resilient import InputError
 from resilient.recipes.audio.clip import Clip, Refused
 from resilient.recipes.audio.corpus import read_corpus
-from resilient.recipes.audio.lines import MAX_LINE_LENGTH
 
 PAIRS = [("a.wav", 'he said, "go'), ("b.wav", "très; 真っ昼間")]
 LJSPEECH = 'a|he said, "go\nb|très; 真っ昼間\n'
@@ -120,7 +119,7 @@ def test_duration_counts_only_beside_an_offset(home):
     [
         (b"", "is empty"),
         ("a|one\nb|très\n".encode("cp1252"), r"m.csv:2 is not UTF-8"),
-        (b"a|" + b"x" * MAX_LINE_LENGTH, "m.csv:1 is longer than"),
+        (b"a|" + b"x" * 10**6, "m.csv:1 is longer than"),
         (b"date,load\n2020-01-01,3\n", "is not a corpus index"),
         (b"path,text,Text\na,b,c\n", "names the column 'text' twice"),
         (b"path,text\n", "lists no clips"),

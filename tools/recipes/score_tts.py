@@ -16,8 +16,8 @@ import soundfile
 import soxr
 
 from resilient import InputError, load
-from resilient.recipes.audio.lines import read_lines
 from resilient.recipes.audio.mel import Mel
+from resilient.recipes.files.text import read_text
 
 RATE = 16000
 BATCH = 10
@@ -84,7 +84,7 @@ def main() -> None:
     if not args.reference and (args.run or not args.spoken):
         parser.error("name a folder to score; --run also needs --reference")
     try:
-        lines = dict(read_lines(args.text))
+        lines = dict(read_text(args.text).lines())
         if not lines:
             raise InputError(f"{args.text} holds no sentences")
         folders = [*args.spoken, *filter(None, [args.reference])]
