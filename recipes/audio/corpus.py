@@ -163,7 +163,7 @@ def _layouts(folder: Path, children: list[Path], reading: Reading, seen: set[Pat
     yield each([path for path in lists if "readme" not in path.name.lower()])
     listing = (*_INDEX_SUFFIXES, *_LIST_SUFFIXES, *SHARD_SUFFIXES, ".scp")
     with_index = {path.parts[len(folder.parts)] for path in files if inner_suffix(path) in listing}
-    yield each([path for path in folders if path.name in with_index and not _leads_back(path, seen)])
+    yield each([path for path in of_split(folders, None) if path.name in with_index])
 
 
 def _leads_back(folder: Path, seen: set[Path]) -> bool:

@@ -60,8 +60,8 @@ class Times(NamedTuple):
             return start, end
         duration = self._seconds(row, self.duration, header)
         # Writers leave out a start of 0, also where the clip is the whole file.
-        if start is None and duration and (whole := header()) and duration > whole.seconds - _TOLERANCE_SECONDS:
-            duration = None
+        if start is None and duration and not ((whole := header()) and duration < whole.seconds - _TOLERANCE_SECONDS):
+            return 0.0, None
         return start or 0.0, (start or 0.0) + duration if duration else None
 
     def _seconds(self, row: Fields, name: str, header: Callable[[], Header | None]) -> float | None:

@@ -144,7 +144,7 @@ def _cues(text: Text) -> list[Fields | Refused]:
     cues = [re.sub(r"\{\\[^{}]*\}", "", html.unescape(caption.text)).strip().splitlines() for caption in captions]
     # Captions that roll up show the last line of each cue again at the top of the next.
     again = [bool(cue) and cue[:1] == before[-1:] for before, cue in zip([[], *cues], cues)]
-    rolls = 2 * sum(again) > len(cues) and any(len(cue) > 1 for cue in cues)
+    rolls = 2 * sum(again) >= len(cues) and any(len(cue) > 1 for cue in cues)
     parts: list[Fields | Refused] = [
         {"start": caption.start, "end": caption.end, "speaker": caption.voice, "text": " ".join(map(str.strip, lines))}
         for caption, cue, repeats in zip(captions, cues, again)

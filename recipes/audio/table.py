@@ -17,7 +17,7 @@ from ..files.tables import WORKBOOK_SUFFIXES, csv_rows, read_sheets
 from ..files.text import Text
 from .clip import Entry, Refused
 from .columns import AUDIO_NAMES, TEXT_NAMES, is_number, squeezed
-from .paths import AudioFinder, has_audio_suffix
+from .paths import has_audio_suffix
 from .reading import Ambiguous, Reading, field_name
 from .rows import Row, read_rows
 

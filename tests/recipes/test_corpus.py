@@ -118,8 +118,8 @@ def test_duration_counts_only_beside_an_offset(home):
     ("content", "message"),
     [
         (b"", "is empty"),
-        ("a|one\nb|très\n".encode("cp1252"), r"m.csv:2 is not UTF-8"),
-        (b"a|" + b"x" * 10**6, "m.csv:1 is longer than"),
+        ("a|one\nb|très\n".encode("cp1252"), "m.csv is not text in UTF-8.* recipe.encoding="),
+        (b"a|" + b"x" * 10**6, "m.csv line 1 .* limit"),
         (b"date,load\n2020-01-01,3\n", "is not a corpus index"),
         (b"path,text,Text\na,b,c\n", "names the column 'text' twice"),
         (b"path,text\n", "lists no clips"),
@@ -151,14 +151,19 @@ def test_librispeech_is_found_at_any_depth_and_through_links(tmp_path):
     (chapter / "loop").symlink_to(tmp_path / "disk")
     (tmp_path / "all").mkdir()
     (tmp_path / "all/train").symlink_to(tmp_path / "disk")
-    assert read_corpus(tmp_path / "all") == [Clip(str(tmp_path / "all/train/19/198/19-198-0.flac"), "IT'S HERE")]
+    path = str(tmp_path / "all/train/19/198/19-198-0.flac")
+    assert read_corpus(tmp_path / "all") == [Clip(path, "IT'S HERE", speaker="19")]
 
 
 def test_a_folder_with_several_indexes_is_not_guessed_at(folder):
     read(folder, "dev.json", MANIFEST)
     assert read_corpus(folder) == clips(folder)
-    read(folder, "other.json", MANIFEST)
-    with pytest.raises(InputError, match="dev.json, other.json"):
+    read(folder, "copy.csv", LJSPEECH)
+    (folder / "speakers.csv").write_text("id,age\n1,30")
+    assert read_corpus(folder) == clips(folder)
+    (folder / "copy.csv").unlink()
+    read(folder, "other.json", MANIFEST.replace("said", "says"))
+    with pytest.raises(InputError, match="dev.json, other.json.* recipe.data"):
         read_corpus(folder)
     read(folder, "metadata.csv", "a|one\n")
     assert read_corpus(folder) == clips(folder, [("a.wav", "one")])

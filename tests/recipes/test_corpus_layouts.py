@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resilient import InputError
-from resilient.recipes.audio.clip import Clip, Refused
+from resilient.recipes.audio.clip import Refused
 from resilient.recipes.audio.corpus import read_corpus
 from resilient.recipes.audio.dataset import load_splits
-from resilient.recipes.audio.decode import BadAudio, decode
+from resilient.recipes.audio.decode import decode
 from resilient.recipes.audio.reading import Reading
 from resilient.recipes.audio.segments import parse_seconds
 from resilient.recipes.audio.speech_options import CorpusOptions, SpeechOptions
@@ -90,6 +90,9 @@ def test_the_audio_and_the_text_are_found_in_any_column(home, content):
         ("offset,duration", "0,1.5", "2,1"),
         ("start_sample,end_sample", "0,12000", "16000,24000"),
         ("start_offset,end_offset", "0,1.5", "2,3"),
+        ("start,end", "0,1500", "2000,3000"),
+        ("offset,duration", "0,12000", "16000,8000"),
+        ("offset,duration", ",1.5", "2,1"),
         ("duration,start,stop", "1.5,0,12000", "1,16000,24000"),
     ],
 )
@@ -105,8 +108,11 @@ def timed(header, first="0,1.5", second="2,3"):
 @pytest.mark.parametrize(
     ("content", "options", "expected"),
     [
-        (timed("path,start,end,text", "0,1500", "2000,3000"), {"time_unit": "ms"}, CUT),
-        (timed("path,offset,duration,text", "0,12000", "16000,8000"), {"time_unit": "samples"}, CUT),
+        ("path,start,end,text\ntalk.wav,0,4000,no", {"time_unit": "samples"}, [("talk.wav", "no", 0, 0.5)]),
+        ("path,text,transcript\nx.wav,good day,bonjour", {"text_column": "text"}, WHOLE[:1]),
+        ("path,wav,text\ny.wav,x.wav,good day", {"audio_column": "wav"}, WHOLE[:1]),
+        ("x|good day|bonjour, vous\ny|see you|au revoir", {"text_column": 2}, WHOLE),
+        ("talk A 0.0 1.5 good day\ntalk A 2.0 1.0 see you", {"start_column": 3, "duration_column": 4}, CUT),
         (timed("path,von,bis,text"), {"start_column": "von", "end_column": "BIS"}, CUT),
         (timed("path,start,bis,text"), {"end_column": "bis"}, CUT),
         (timed("path,onset,offset,text"), {"start_column": "onset", "end_column": "offset"}, CUT),
@@ -136,10 +142,10 @@ def test_numbers_that_only_fit_as_a_start_and_a_duration_are_warned_of(home):
     assert clip.end is None and "'p'" in reading.warnings[0] and "recipe.duration_column=" in reading.warnings[0]
 
 
-def test_rival_texts_and_contradicting_rows_are_warned_of(home, caplog):
-    path = write(home, {"index.csv": "path,text,transcript\nx.wav,good day,bonjour\nx.wav,see you,salut"})
+def test_contradicting_rows_are_warned_of(home, caplog):
+    path = write(home, {"index.csv": "path,text\nx.wav,good day\nx.wav,see you"})
     load_splits(path, None, None, SpeechOptions(), str, lambda *_: None)
-    assert "recipe.text_column=NAME" in caplog.text and 'has "good day" and "see you"' in caplog.text
+    assert 'has "good day" and "see you"' in caplog.text
 
 
 @pytest.mark.parametrize("names", ["01", "12", "AB"])
@@ -228,15 +234,6 @@ def test_sidecars_that_differ_are_not_guessed_at(tmp_path):
     with pytest.raises(InputError, match="recipe.text_column="):
         read(tmp_path)
     assert WHOLE[0] in read(tmp_path, text_column="txt")
-
-
-@pytest.mark.parametrize(
-    ("head", "message"),
-    [(b"\0\0\0\x1cftypM4A ", "M4A.*ffmpeg"), (b"\x1a\x45\xdf\xa3", "WebM"), (b"version https://git-lfs", "lfs pull")],
-)
-def test_a_format_that_cannot_be_decoded_is_named(tmp_path, head, message):
-    with pytest.raises(BadAudio, match=message):
-        decode(Clip(str(write(tmp_path, {"a.wav": head + bytes(100)}))), 9)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ OPTIONS = {
     "duration_column": ["duration", 3],
     "ignore_columns": ["start", ["start", "end"], 1, "text", "audio"],
     "time_unit": ["s", "ms", "samples"],
+    "speaker_column": ["speaker", 2],
+    "encoding": ["cp1251", "utf-16"],
 }
 TEXTS = {"a": "good morning", "b": "how are you", "c": 'it is "nine" now'}
 RATE = 4000
@@ -108,6 +110,7 @@ def samples() -> list[Case]:
         {"train/data.arrow": formats.arrow_sample(pa.Table.from_pylist(arrays), "arrow")},
         {"wavs/a.txt": b"good morning\n", "wavs/b.lab": b"hello\n", "wavs/c.normalized.txt": b"nine\n"},
         {"wavs/a.srt": cues, "wavs/b.vtt": b"WEBVTT\n\n" + cues.replace(b",", b".")},
+        {"all.stm": _lines("{id} 1 ann 0.1 0.9 <o,f0,female> {text}", ";; a comment\n")},
         {"wavs/a.txt": b"0.1 0.5 good\n0.5 0.9 morning\n", "wavs/b.txt": b"0.1\t0.9\thello\n"},
     ]
     audio = {f"wavs/{key}.wav": wav for key, wav in wavs.items()}
