@@ -167,7 +167,7 @@ def take_text(columns: Columns) -> None:
 def take_speaker(columns: Columns) -> None:
     """A list without a header has its speakers in the only column that is left, unless that measures the clips."""
     left = columns.free if columns.unnamed and len(columns.free) == 1 else []
-    labels = [name for name in left if not (columns.varies(name) and columns.mostly(name, is_number))]
+    labels = [name for name in left if not (columns.varies(name) and columns.mostly(name, re.compile(r"\W*\d").match))]
     columns.take("speaker", columns.called(_SPEAKER_NAMES)[:1] or labels)
 
 
@@ -182,11 +182,10 @@ def _named_texts(columns: Columns) -> list[str]:
 
 
 def _unnamed_texts(columns: Columns) -> list[str]:
-    """Words are likelier than numbers, than ids and than a constant, and sentences likelier than labels."""
+    """Words are likelier than numbers and ids, and sentences likelier than labels."""
     names = [name for name in columns.free if not columns.mostly(name, is_number)]
     names = names or [name for name in columns.free if columns.mostly(name, str.isdigit)]
     names = [name for name in names if not columns.mostly(name, _is_id)] or names
-    names = [name for name in names if len(set(columns.values[name])) > 1 or " " in columns.values[name][0]] or names
     prose = [name for name in names if columns.varies(name) and columns.mostly(name, _PROSE.search)]
     cells = {cell for name in prose for cell in columns.values[name]}
     return [name for name in names if not prose or any(" " in cell or cell in cells for cell in columns.values[name])]

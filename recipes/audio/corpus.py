@@ -27,8 +27,8 @@ Layouts = dict[str, Callable[[Reading], Iterable[Entry]]]  # the ways to read a 
 _USUAL_INDEXES = ("metadata.csv", "metadata.jsonl", "manifest.jsonl", "manifest.json", "metadata.parquet")
 _COMMON_VOICE = {"validation": "dev.tsv", "test": "test.tsv"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_INDEX_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
-_LIST_SUFFIXES = (".txt", ".list")
+_KINDS = ((".csv", ".tsv", *_JSON_SUFFIXES, *WORKBOOK_SUFFIXES), (".txt", ".list"), SHARD_SUFFIXES)
+_LISTING_SUFFIXES = {suffix for kind in _KINDS for suffix in kind}
 _CACHED_SHARD = r"cache-[0-9a-f_of]+\.arrow"  # `Dataset.map` leaves a copy of the rows beside the saved ones.
 _EXPECTED = (
     "metadata.csv (LJSpeech), train.tsv (Common Voice), wav.scp (Kaldi), *.trans.txt (LibriSpeech), a JSON-lines "
@@ -137,33 +137,36 @@ def _layouts(folder: Path, children: list[Path], reading: Reading, seen: set[Pat
     def of_split(paths: Sequence[Path], split: str | None = reading.split) -> list[Path]:
         return [path for path in paths if split_of(path.name) == split]
 
-    indexes = [path for path in children if inner_suffix(path) in _INDEX_SUFFIXES]
+    stems = {path.stem for path in children if has_audio_suffix(path.name)}  # train.txt may be that of train.wav
+    parts = [p for p in children if p.is_dir() or (inner_suffix(p) in _LISTING_SUFFIXES and p.stem not in stems)]
+    splits = {split_of(path.name) for path in parts} - {None}
+    others = {path for path in parts if reading.split in splits and split_of(path.name) not in (reading.split, None)}
+    if others and reading.split == "train":
+        keys = " and ".join([reading.key(key) for split, key in SPLIT_KEYS.items() if split in splits][1:])
+        reading.notes.append(f"Training uses the train split of {folder}. For its others, give it as {keys} too.")
+    parts = [path for path in parts if path not in others]
+    indexes, lists, shards = ([path for path in parts if inner_suffix(path) in kind] for kind in _KINDS)
     # Of Lhotse's files, cuts hold all that the others do, and supervisions lead to their recordings.
     for kind in ("cuts", "supervisions"):
         indexes = [path for path in indexes if re.search(rf"{kind}.*\.json", path.name.lower())] or indexes
-    stems = {path.stem for path in children if has_audio_suffix(path.name)}
-    lists = [path for path in children if inner_suffix(path) in _LIST_SUFFIXES and path.stem not in stems]
-    shards = [path for path in children if path.suffix.lower() in SHARD_SUFFIXES]
     shards = [path for path in shards if not re.fullmatch(_CACHED_SHARD, path.name)] or shards
-    folders = [path for path in children if path.is_dir() and not _leads_back(path, seen)]
-    parts = {split_of(path.name) for path in indexes + lists + shards + folders} - {None}
-    if reading.split in parts:
-        if reading.split == "train" and (keys := [reading.key(k) for s, k in SPLIT_KEYS.items() if s in parts][1:]):
-            reading.notes.append(f"{folder} has several splits. For its others, give it as {' and '.join(keys)} too.")
+    folders = [path for path in parts if path.is_dir() and not _leads_back(path, seen)]
+    if reading.split:
         yield each(of_split(indexes)) | together(of_split(shards))
         yield together(of_split(folders))
-    files = list(files_under(folder))
-    yield together([path for path in files if path.name.lower().endswith(".trans.txt")])
+    files = [path for path in files_under(folder) if folder / path.parts[len(folder.parts)] not in others]
+    if transcripts := [path for path in files if path.name.lower().endswith(".trans.txt")]:
+        yield together(transcripts)
+        return
     layouts = each(indexes) | together([path for path in files if inner_suffix(path) == ".stm"])
     for split in (None, *SPLIT_KEYS):
         layouts |= together(of_split(shards, split))
     name = f"a text file for each recording (for these, set {reading.key('text_column')} to their suffix)"
     yield layouts | {name: functools.partial(read_sidecars, folder, files)}
-    yield each(of_split(lists) if reading.split in parts else [])
-    yield each([path for path in lists if "readme" not in path.name.lower()])
-    listing = (*_INDEX_SUFFIXES, *_LIST_SUFFIXES, *SHARD_SUFFIXES, ".scp")
-    with_index = {path.parts[len(folder.parts)] for path in files if inner_suffix(path) in listing}
-    yield each([path for path in of_split(folders, None) if path.name in with_index])
+    yield each(of_split(lists) or [path for path in lists if "readme" not in path.name.lower()])
+    listing = {path.parts[len(folder.parts)] for path in files if inner_suffix(path) in (*_LISTING_SUFFIXES, ".scp")}
+    yield each([path for path in of_split(folders, None) if path.name in listing])
+    yield {name: functools.partial(read_sidecars, folder, files, tagged=True)}
 
 
 def _leads_back(folder: Path, seen: set[Path]) -> bool:

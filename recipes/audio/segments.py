@@ -55,9 +55,9 @@ class Times(NamedTuple):
         """Raises ValueError with the reason. `header` opens the row's recording."""
         start, end = self._seconds(row, self.start, header), self._seconds(row, self.end, header)
         if end is not None:
-            if start is None:
+            if start is None and self.start in row:
                 raise ValueError(f"has no {self.start}")
-            return start, end
+            return start or 0.0, end
         duration = self._seconds(row, self.duration, header)
         # Writers leave out a start of 0, also where the clip is the whole file.
         if start is None and duration and not ((whole := header()) and duration < whole.seconds - _TOLERANCE_SECONDS):
@@ -112,7 +112,7 @@ def named_times(columns: Columns) -> Times:
 def settle_unit(columns: Columns, times: Times) -> Times:
     """Bare numbers are seconds, unless the recordings rule that out."""
     spans = _spans(columns, times)
-    are_cut = all(abs(span.seconds - span.recording) < _TOLERANCE_SECONDS for span in spans)
+    are_cut = _have_lengths(spans, [span.recording for span in spans])
     if are_cut and any(span.end > span.recording + MAX_OVERSHOOT_SECONDS for span in spans):
         columns.reading.notes.append(f"{columns.path}: the files are already cut, so their times are not used.")
         return Times()
@@ -120,6 +120,9 @@ def settle_unit(columns: Columns, times: Times) -> Times:
         return times
     tried = {unit: _spans(columns, times._replace(unit=unit)) for unit in _TRIED_UNITS}
     sensible = [unit for unit, spans in tried.items() if _fit(spans) and _can_be_said(columns, spans)]
+    if times.end and times.duration:  # Of several, a duration in seconds may confirm one.
+        stated = [span.seconds for span in _spans(columns, Times(times.start, duration=times.duration))]
+        sensible = [unit for unit in tried if _have_lengths(tried[unit], stated)] or sensible
     if len(sensible) == 1 and not columns.reading.options.time_unit:
         return times._replace(unit=sensible[0])
     used = list(filter(None, (times.start, times.end or times.duration)))
@@ -179,6 +182,10 @@ def _spans(columns: Columns, times: Times) -> list[_Span]:
 
 def _fit(spans: Sequence[_Span]) -> bool:
     return bool(spans) and all(span.seconds > 0.2 and span.end < span.recording + _TOLERANCE_SECONDS for span in spans)
+
+
+def _have_lengths(spans: Sequence[_Span], lengths: Sequence[float]) -> bool:
+    return bool(spans and lengths) and all(abs(s.seconds - n) < _TOLERANCE_SECONDS for s, n in zip(spans, lengths))
 
 
 def _can_be_said(columns: Columns, spans: Sequence[_Span]) -> bool:

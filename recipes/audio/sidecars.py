@@ -32,11 +32,11 @@ _TIMED_LINE = re.compile(rf"\s*\[?({_TIME})(?:\s*-->\s*|\s+)({_TIME})(?:\]\s*|\s
 _CUE = re.compile(rf"(?m)^[ \t]*{_TIME}[ \t]*-->.*")
 
 
-def read_sidecars(folder: Path, files: Sequence[Path], reading: Reading) -> list[Entry]:
-    """Gives nothing if no recording has such a file."""
+def read_sidecars(folder: Path, files: Sequence[Path], reading: Reading, tagged: bool = False) -> list[Entry]:
+    """Gives nothing if no recording has such a file. With `tagged`, a recording's name has one more word."""
     names = {path: path.stem.lower() for path in files if has_audio_suffix(path.name)}
     sidecars = _sidecars(files, set(names.values()))
-    if not any(name in sidecars for name in names.values()):
+    if tagged:
         names = _one_microphone(folder, names, sidecars, reading)
     counts, texts = Counter(names.values()), {}
     for audio, name in names.items():

@@ -89,7 +89,7 @@ def split(text: Text, delimiter: str, names_audio: Test = has_audio_suffix) -> C
         return list(csv_rows(text, delimiter))
     quoted: Cells = []
     with contextlib.suppress(InputError):  # A mark that nothing closes makes a cell of the rest of the file.
-        quoted = list(csv_rows(text, delimiter))
+        quoted = [] if text.content.count('"') % 2 else list(csv_rows(text, delimiter))
     inside = (line for _, row in quoted for cell in row for line in cell.split("\n")[1:] if delimiter in line)
     is_sound = quoted and not any(delimiter in "|\t" or any(map(names_audio, line.split(delimiter))) for line in inside)
     if delimiter in ",;":

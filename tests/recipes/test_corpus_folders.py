@@ -97,7 +97,12 @@ def test_a_cue_with_broken_times_is_reported(tmp_path):
             "v-head.wav": 2,
             "a.txt": "x",
         },
-        {"train.txt": "u.wav|one two\nv.wav|three four", "val.txt": "u.wav|no", "u.wav": 1, "v.wav": 1},
+        {
+            "train.txt": "train_1|one two\ntrain_2|three four",
+            "val.txt": "train_1|no",
+            "train_1.wav": 1,
+            "train_2.wav": 1,
+        },
         {"train-a/1.trans.txt": "u one two", "train-b/2.trans.txt": "v three four", "dev/3.trans.txt": "w no"}
         | {"train-a/u.flac": 1, "train-b/v.flac": 1, "dev/w.flac": 1},
         {"list.csv.bz2": bz2.compress(b"u.wav,one two\nv.wav,three four"), "u.wav": 1, "v.wav": 1},
@@ -121,6 +126,18 @@ def test_a_folder_with_two_sensible_readings_is_refused_with_the_key(tmp_path, f
     with pytest.raises(InputError, match=f"recipe.{next(iter(options))}"):
         said(make(tmp_path, files))
     assert said(tmp_path, **options) == PAIR[:1]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.csv": b"u.wav,tr\xe8s", "test.csv": "v.wav,no"},
+        {"train/u.txt": b"tr\xe8s", "train/u.wav": 1, "test/v.txt": "no"},
+    ],
+)
+def test_a_training_split_that_cannot_be_read_is_not_replaced_by_another(tmp_path, files):
+    with pytest.raises(InputError, match="recipe.encoding"):
+        load_corpus(make(tmp_path, files | {"v.wav": 1}))
 
 
 def test_a_name_that_two_recordings_have_is_not_guessed_at(tmp_path):
