@@ -59,7 +59,10 @@ class Columns:
 
     def cell(self, row: Fields, role: str) -> Any:
         """That of the role's first column which the row fills."""
-        return next((row[name] for name in self.roles.get(role, ()) if is_filled(row.get(name))), "")
+        for name in self.roles.get(role, ()):
+            if is_filled(cell := row.get(name)):
+                return cell
+        return ""
 
     def header(self, row: Fields) -> Header | None:
         return next(map(self._header, self.find.matches(str(self.cell(row, "audio")))), None)

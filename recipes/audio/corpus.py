@@ -88,6 +88,8 @@ def _read_folder(folder: Path, reading: Reading, seen: set[Path]) -> Iterable[En
     """Tries the layouts in turn, and takes the only one of its turn that gives recordings with transcripts."""
     if len(folder.parts) - len((reading.root or folder).parts) > MAX_DEPTH:
         raise InputError(f"{reading.root} has folders nested deeper than the limit of {MAX_DEPTH}")
+    if folder.resolve() in seen:
+        return []
     seen.add(folder.resolve())
     if kaldi_file(folder, "wav.scp"):
         return read_kaldi(folder, reading)
@@ -150,11 +152,12 @@ def _layouts(folder: Path, children: list[Path], reading: Reading, seen: set[Pat
     for kind in ("cuts", "supervisions"):
         indexes = [path for path in indexes if re.search(rf"{kind}.*\.json", path.name.lower())] or indexes
     shards = [path for path in shards if not re.fullmatch(_CACHED_SHARD, path.name)] or shards
-    folders = [path for path in parts if path.is_dir() and not _leads_back(path, seen)]
+    folders = [path for path in parts if path.is_dir() and not folder.resolve().is_relative_to(path.resolve())]
     if reading.split:
         yield each(of_split(indexes)) | together(of_split(shards))
         yield together(of_split(folders))
-    files = [path for path in files_under(folder) if folder / path.parts[len(folder.parts)] not in others]
+    level, unwanted = len(folder.parts), {path.name for path in others}
+    files = [path for path in files_under(folder) if path.parts[level] not in unwanted]
     if transcripts := [path for path in files if path.name.lower().endswith(".trans.txt")]:
         yield together(transcripts)
         return
@@ -164,13 +167,9 @@ def _layouts(folder: Path, children: list[Path], reading: Reading, seen: set[Pat
     name = f"a text file for each recording (for these, set {reading.key('text_column')} to their suffix)"
     yield layouts | {name: functools.partial(read_sidecars, folder, files)}
     yield each(of_split(lists) or [path for path in lists if "readme" not in path.name.lower()])
-    listing = {path.parts[len(folder.parts)] for path in files if inner_suffix(path) in (*_LISTING_SUFFIXES, ".scp")}
+    listing = {path.parts[level] for path in files if inner_suffix(path) in (*_LISTING_SUFFIXES, ".scp")}
     yield each([path for path in of_split(folders, None) if path.name in listing])
     yield {name: functools.partial(read_sidecars, folder, files, tagged=True)}
-
-
-def _leads_back(folder: Path, seen: set[Path]) -> bool:
-    return folder.resolve() in seen or folder.parent.resolve().is_relative_to(folder.resolve())
 
 
 def _usable(entries: Iterable[Entry]) -> Iterator[tuple[object, ...]]:

@@ -71,6 +71,7 @@ def field_name(written: str) -> str:
     return "_".join(filter(None, words)).replace("normalised", "normalized")
 
 
+@functools.lru_cache(1024)
 def split_of(name: str) -> str | None:
     """The one split that a file, a folder or a cell is named after."""
     words = re.split("[^a-z]+", name.lower())

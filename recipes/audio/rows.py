@@ -46,7 +46,7 @@ def read_rows(
     if not has_ends:
         require_no_other_times(columns, times.start, [entry for _, entry in found if isinstance(entry, Clip)])
     said = [", ".join(f"{role} from {names[0]!r}" for role, names in columns.roles.items())]
-    said += [f"bare times in {unit_of(times.start) or times.unit}"] if times.start else []
+    said += [f"times in {unit_of(times.start) or times.unit}"] if times.start else []
     said += ["the audio was found by its name"] if columns.find.by_name else []
     said += [f"not used: {listed(columns.free)}"] if columns.free else []
     reading.notes.append(f"{path} was read as {form}: {'; '.join(said)}.")

@@ -140,6 +140,11 @@ def test_a_training_split_that_cannot_be_read_is_not_replaced_by_another(tmp_pat
         load_corpus(make(tmp_path, files | {"v.wav": 1}))
 
 
+def test_a_link_to_its_own_folder_is_not_followed(tmp_path):
+    (tmp_path / "train.csv").symlink_to(".")
+    assert said(make(tmp_path, {"u.wav": 1, "u.txt": "one two"})) == PAIR[:1]
+
+
 def test_a_name_that_two_recordings_have_is_not_guessed_at(tmp_path):
     files = {"list.tsv": "u\tone two\nv\tthree four", "a/u.wav": 1, "a/v.wav": 1, "b/v.wav": 1}
     first, second = said(make(tmp_path, files))
