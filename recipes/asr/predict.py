@@ -19,12 +19,11 @@ from resilient.common.device import default_device
 from resilient.common.schema import at_least
 
 from ..audio.clip import ANY_AUDIO_SUFFIXES, Clip, Entry, Refused
-from ..audio.corpus import is_manifest, read_corpus
+from ..audio.corpus import files_under, is_manifest, read_corpus
 from ..audio.decode import BadAudio, open_clip
 from ..audio.kaldi import kaldi_file
 from ..audio.manifest import read_manifest
 from ..audio.parquet import SHARD_SUFFIXES
-from ..audio.paths import files_under
 from ..audio.reading import Reading
 from ..audio.speech_options import CorpusOptions
 from ..audio.text import Vocabulary

@@ -100,7 +100,8 @@ def _read_folder(folder: Path, reading: Reading, seen: set[Path]) -> Iterable[En
     failures: list[InputError] = []
     unusable: list[Entry] = []
     for layouts in _layouts(folder, list(children.values()), reading, seen):
-        sensible, doubts = {}, {}
+        sensible: dict[str, tuple[list[Entry], Reading]] = {}
+        doubts = {}
         for name, read in layouts.items():
             try:
                 entries = list(read(trial := replace(reading, notes=[], warnings=[])))

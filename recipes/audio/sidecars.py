@@ -78,13 +78,15 @@ def _one_microphone(folder: Path, names: dict[Path, str], sidecars: Sidecars, re
     """Pairs a_mic1.flac and a_mic2.flac with a.txt. If they are equally long, either gives the same corpus."""
     tagged: dict[str, dict[Path, str]] = defaultdict(dict)
     for path, name in names.items():
-        if (match := re.fullmatch(r"(.+)[-_. ]([^-_. ]+)", name)) and match[1] in sidecars:
+        if match := re.fullmatch(r"(.+)[-_. ]([^-_. ]+)", name):
             tagged[match[2]][path] = match[1]
+    tagged = {tag: found for tag, found in tagged.items() if any(name in sidecars for name in found.values())}
     given = [tag for tag in reading.named("audio_column") if tag in tagged]
     tags = given[:1] or sorted(tagged, key=lambda tag: (-len(tagged[tag]), tag))
     if not tags:
         return {}
-    sampled, lengths = set(spaced(list(tagged[tags[0]].values()))), defaultdict(list)
+    sampled = set(spaced(list(tagged[tags[0]].values())))
+    lengths: dict[str, list[float]] = defaultdict(list)
     for path, name in (item for tag in tags for item in tagged[tag].items() if item[1] in sampled):
         lengths[name] += [header.seconds] if (header := read_header(str(path))) else []
     are_parts = any(re.fullmatch(r"(p|pt|part|seg|segment|chunk|clip)?\d+", tag) for tag in tags)

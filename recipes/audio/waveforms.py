@@ -60,5 +60,5 @@ def load_corpus(
         raise InputError(f"load_corpus has no key {unknown[0]}. Its keys are {', '.join(_KEYS)}.")
     options = SpeechOptions.parse(keys)
     splits = load_splits(data, val_data, test_data, options, tidy, lambda text, frames: None)
-    val, test = (part and Clips(part, sample_rate, options.max_seconds) for part in (splits.val, splits.test))
+    val, test = (Clips(part, sample_rate, options.max_seconds) if part else None for part in (splits.val, splits.test))
     return Corpus(Clips(splits.train, sample_rate, options.max_seconds), val, test, splits.overview, splits.left_out)

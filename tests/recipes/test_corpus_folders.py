@@ -145,6 +145,11 @@ def test_a_link_to_its_own_folder_is_not_followed(tmp_path):
     assert said(make(tmp_path, {"u.wav": 1, "u.txt": "one two"})) == PAIR[:1]
 
 
+def test_one_microphone_is_read_and_its_recordings_without_a_transcript_are_listed(tmp_path):
+    make(tmp_path, {"u.txt": "one two", "u_mic1.wav": 1, "u_mic2.wav": 1, "v_mic1.wav": 1})
+    assert said(tmp_path) == [PAIR[0], ("", 0, None)] and said(tmp_path, audio_column="mic2") == PAIR[:1]
+
+
 def test_a_name_that_two_recordings_have_is_not_guessed_at(tmp_path):
     files = {"list.tsv": "u\tone two\nv\tthree four", "a/u.wav": 1, "a/v.wav": 1, "b/v.wav": 1}
     first, second = said(make(tmp_path, files))
