@@ -108,7 +108,8 @@ class WeightSamples:
 
 def _columns(views: Mapping[str, torch.Tensor], entries: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Where the `entries` lie among the joined `views`."""
-    columns, start = [], 0
+    columns: list[int] = []
+    start = 0
     for name, view in views.items():
         stride = 1 if len(view) == len(entries[name]) else entries[name].stride(0)
         columns += range(start, start + stride * len(entries[name]), stride)
