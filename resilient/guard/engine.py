@@ -5,7 +5,7 @@ All ranks call the same methods in the same order, unless one says otherwise.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +34,8 @@ from resilient.guard.report import Report, Turn, report_of
 from resilient.guard.state.objective import Objective
 from resilient.guard.state.registry import TrainState, is_guards_own
 from resilient.guard.state.schema import check_format, check_guard_state
-from resilient.guard.state.snapshots import Snapshot
+from resilient.guard.state.snapshots import Snapshot, SnapshotStore
+from resilient.guard.state.transfer import Tensors
 from resilient.guard.state.whole import parts_of_the_first_ranks, whole_on_the_first_rank
 from resilient.guard.step.batches import Batch, LossFunction, MicroBatch, Named
 from resilient.guard.step.vote import Flags
@@ -67,7 +68,7 @@ class Engine:
     to train:           step, flush, pending, verify, give_up, own_forwards, close
     after an error:     lost_device.report
     for a saved state:  state_dict, load_state_dict
-    for checkpoints:    start, snapshot, restore, is_damaged
+    for checkpoints:    start, snapshot, keep_snapshots_in, restore, is_damaged
     """
 
     def __init__(
@@ -211,6 +212,15 @@ class Engine:
     def snapshot(self) -> Snapshot | None:
         """Of the present state, which has been verified. Only a keeper gets one, and only if there is room."""
         return self._history.snapshot()
+
+    def keep_snapshots_in(
+        self, memory: Callable[[Tensors, Tensors], Tensors | None], spare_holder: int | None
+    ) -> SnapshotStore:
+        """`memory` outlasts the process. The rank `spare_holder` takes them too. Returns this rank's, to read."""
+        self._history.snapshots.lasting_memory = memory
+        if spare_holder is not None:
+            self._history.add_holder(spare_holder)
+        return self._history.snapshots
 
     def restore(self, saved: Packed | None) -> None:
         """Load on every rank what the keepers have read: all that a rollback rewinds."""

@@ -19,7 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from resilient.common import run_folder
-from resilient.supervision import forkserver
+from resilient.supervision import forkserver, memory_files
 from resilient.supervision.exit_notes import AgentMemory, final_code
 from resilient.supervision.rendezvous import Launcher, host_store
 
@@ -68,8 +68,8 @@ def run_ranks(main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: N
     store = host_store()
     held = run_folder.lock(folder, "job") if one_node else None
     try:
-        with _time_to_save(save_s):
-            return max(elastic_launch(config, main)(job, Launcher(os.getpid(), store.port, one_node)).values())
+        with _time_to_save(save_s), memory_files.held_for(nodes.ranks_each) as files:
+            return max(elastic_launch(config, main)(job, Launcher(os.getpid(), store.port, one_node, files)).values())
     except SignalException:  # the agent then drops the ranks' exit codes, but their notes say whether they saved
         if (code := final_code(AgentMemory(store, slot).get("note") for slot in range(nodes.ranks_each))) is None:
             raise

@@ -6,12 +6,14 @@ import json
 import os
 import socket
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from resilient.supervision.exit_notes import AgentMemory
+from resilient.supervision.memory_files import open_those_of
 
 LOOPBACK = "127.0.0.1"
 AGENT_TIMEOUT = timedelta(seconds=30)
@@ -23,6 +25,11 @@ class Launcher(NamedTuple):
     pid: int
     port: int  # of its store
     one_node: bool
+    memory_files: Sequence[Sequence[int]] = ()  # its descriptors, by local rank
+
+    def open_memory_files(self) -> list[int]:
+        """This rank's."""
+        return open_those_of(self.pid, self.memory_files[int(os.environ["LOCAL_RANK"])]) if self.memory_files else []
 
 
 def host_store() -> dist.TCPStore:

@@ -39,7 +39,9 @@ TIME_IS_UP = "The time of runner.time_limit_s is nearly up"
 class Trainer:
     """Owns the order of things between steps: data, logs, validation and checkpoints."""
 
-    def __init__(self, job: Job, world_size: int, supervisor: Supervisor, tracker: Tracker) -> None:
+    def __init__(
+        self, job: Job, world_size: int, supervisor: Supervisor, tracker: Tracker, memory_files: list[int]
+    ) -> None:
         self.runner, self.supervisor, self.tracker = job.settings.runner, supervisor, tracker
         start = find_start(job.settings, job.folder)
         recipe, engine, self.schedules, self.stopping, grouping = build(
@@ -65,7 +67,7 @@ class Trainer:
         self.evaluator.validator.checks_indices = self.asserts.in_evaluation
         self.rows = RowLog(job.folder / "metrics.jsonl") if first else None
         self.checkpoints = CheckpointManager(
-            job, recipe, engine, self.stream, self.metrics, self.stopping, grouping, self._must_leave
+            job, recipe, engine, self.stream, self.metrics, self.stopping, grouping, self._must_leave, memory_files
         )
         self.checkpoints.resume(self.rows.last.get("attempt", 0) if self.rows else 0)
         if self.selection.doubt:
@@ -95,6 +97,7 @@ class Trainer:
                 while not (self.stopping.is_over(self.step) or self.interrupted or self.waiter.agreed):
                     if report := self._attempt():
                         self._after_attempt(report)
+                        self.checkpoints.seal_snapshot()
                 with self._slowly():
                     self.interrupted |= self.waiter.agree()
                     sound = self.engine.verify("loss" if self.interrupted else "final")
@@ -261,4 +264,4 @@ class Trainer:
     def close(self) -> None:
         self.progress.close()
         self.stream.close()
-        self.checkpoints.store.close()
+        self.checkpoints.close()

@@ -40,6 +40,10 @@ class Runner:
     validation_steps: int = at_least(1, 500)
     max_eval_batches: int | None = at_least(1, None)
 
+    def shards(self, ranks: int) -> int:
+        """The parts into which so many ranks divide the state."""
+        return (self.shard_size or ranks) if self.strategy == "fsdp" and ranks > 1 else 1
+
 
 @dataclass(frozen=True)
 class TrainerRecovery(RecoveryOptions):

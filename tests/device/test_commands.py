@@ -77,6 +77,21 @@ def test_a_resumed_run_ends_bitwise_as_one_that_never_stopped(strategy, tmp_path
     assert same(whole.final(), resumed.final())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("survivors", "fault"), [("block", "killed_rank"), ("abort", "killed_rank"), ("block", "hung_rank")]
+)
+def test_a_death_costs_only_the_steps_since_a_snapshot(strategy, survivors, fault, tmp_path, monkeypatch):
+    monkeypatch.setenv(SURVIVORS, survivors)
+    short = [*TOY, "runner.max_train_steps=12", "recovery.snapshot_steps=4", f"runner.strategy={strategy}"]
+    whole, struck = Run(tmp_path / "whole", *short), Run(tmp_path / "struck", *short)
+    train(whole, ranks=2)
+    death = [f"faults.{fault}=[10]", f"faults.rank={int(survivors == 'abort')}", "recovery.hang_timeout_s=8"]
+    assert "Resuming at step 8, from a snapshot" in train(struck, *death, ranks=2)
+    assert same(whole.final(), struck.final())
+
+
 def test_a_validation_batch_that_does_not_fit_is_split(tmp_path):
     run = Run(tmp_path / "run", *TOY, "++recipe._target_=tests.support.recipes.device_recipes.hungry_in_validation")
     train(run, "runner.max_train_steps=2")

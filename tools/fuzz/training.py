@@ -54,7 +54,7 @@ def train(settings: Settings, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     if (folder / "final").exists():
         run_folder.set_aside(folder / "final", "replaced")
-    trainer = Trainer(job, 1, supervisor, Tracker(job.settings, folder, active=True))
+    trainer = Trainer(job, 1, supervisor, Tracker(job.settings, folder, active=True), memory_files=[])
     try:
         status, reason = trainer.run()
     finally:

@@ -70,6 +70,7 @@ class History:
         self.snapshots = SnapshotStore(
             options, folder, keepers, state.trust, lambda step: hooks.checkpoint_before(step)
         )
+        self.holders = [0]  # the ranks that take snapshots of a replicated state. A rollback uses the first one's.
         self.recent = {objective: Recent() for objective in state.objectives}
         self.origins: dict[object, KnownOrigin] = {}  # found on this rank, by what the failure looked like
         self.frozen = FrozenWatch(state.weights)
@@ -83,9 +84,19 @@ class History:
         self.checked_at: int | None = None  # the attempt at which the state was last found sound
         self.failed_update: str | None = None  # why the last update was cut short on this rank
 
+    @property
+    def _takes_snapshots(self) -> bool:
+        return self._keeper.keeps_snapshots or self._ranks.rank in self.holders
+
+    def add_holder(self, rank: int) -> None:
+        """Its snapshots are spare copies, which it does without if they do not fit into its memory."""
+        self.holders.append(rank)
+        if self._ranks.rank == rank:
+            self.snapshots.become_spare()
+
     def start(self) -> None:
         """Forget all that came before the present state."""
-        if self._keeper.keeps_snapshots:
+        if self._takes_snapshots:
             self.snapshots.clear()
         self.frozen.start()
         self.is_outdated = False
@@ -138,9 +149,9 @@ class History:
         if not any(objective.trend.streak or objective.trend.onset for objective in self._state.objectives):
             self.frozen.all_is_well()
         self._at_snapshot = self._at_snapshot or self._users.digests()
-        if self._keeper.keeps_snapshots or self._at_snapshot:
-            live = self._users.with_other_ranks(self._state.packed())
-        if self._keeper.keeps_snapshots:
+        if self._takes_snapshots or self._at_snapshot:
+            live = self._users.with_other_ranks(self._state.packed(), self.holders)
+        if self._takes_snapshots:
             with self._ranks.patiently():
                 taken = self.snapshots.take(self._state.step, live, trusted)
         # The others wait here, where a slow disk is not taken for a hang.
@@ -151,7 +162,7 @@ class History:
         self.snapshots.start_copy()
         if self._hooks.after_snapshot:
             self._hooks.after_snapshot(held[0] if self._keeper.replicated else set.intersection(*held))
-        return taken
+        return taken if self._keeper.keeps_snapshots else None
 
     def restore(self, saved: Packed | None, source: int | None = None, damaged: Collection[int] = ()) -> None:
         """Load on every rank the rewound state that the keepers of snapshots hold, or else `source` and its replica.

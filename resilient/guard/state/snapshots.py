@@ -16,7 +16,7 @@ from resilient.common.ownership import SNAPSHOT_FILES, is_foreign, named, number
 from resilient.common.pytree import Packed
 from resilient.common.storage import optional_write, write_tensors
 from resilient.guard.options import RecoveryOptions
-from resilient.guard.state.transfer import Transfer, can_overlap, host_bytes
+from resilient.guard.state.transfer import Tensors, Transfer, can_overlap, host_bytes, private_memory
 from resilient.guard.state.trust import Probation, Trust
 
 log = logging.getLogger("resilient")
@@ -34,6 +34,7 @@ class Snapshot:
     lent: bool = False  # a checkpoint is waiting to be written from it, so its memory is not reused
     file: Path | None = None
     transfer: Transfer | None = None
+    nbytes: int = 0  # in host memory
     afterwards: Packed | None = None  # the objects in `state=` that the caller had moved when the next step began
 
     def wait(self) -> None:
@@ -69,6 +70,8 @@ class SnapshotStore:
         gigabytes = options.snapshot_memory_gb
         self.cap = (host_memory() // 4 if gigabytes is None else int(gigabytes * 2**30)) // keepers
         self.held: list[Snapshot] = []  # oldest first
+        # Memory that outlasts the process, given the live tensors and spare ones; None where there is none.
+        self.lasting_memory: Callable[[Tensors, Tensors], Tensors | None] | None = None
         self.room_for_one = False  # and no disk to turn to
         self._best: Snapshot | None = None  # from the best interval of the run; it is held while there is room
         self._next_is_best = False
@@ -78,12 +81,15 @@ class SnapshotStore:
 
     @property
     def nbytes(self) -> int:
-        parts = (part for own in self.held + self._retired for part in (own.transfer, own.afterwards))
-        return sum(part.nbytes for part in parts if part)
+        return sum(own.nbytes + (own.afterwards.nbytes if own.afterwards else 0) for own in self.held + self._retired)
 
     @property
     def steps(self) -> set[int]:
         return {snapshot.step for snapshot in self.held}
+
+    def become_spare(self) -> None:
+        """Another rank's store has the folder, and says what does not fit."""
+        self.folder, self._warned = None, True
 
     def keep_only(self, steps: set[int]) -> None:
         for snapshot in [s for s in self.held if s.step not in steps]:
@@ -111,13 +117,15 @@ class SnapshotStore:
             self._retire(snapshot)
         if_pinned = sum(host_bytes(tensor, can_overlap(tensor)) for tensor in live.tensors.values())
         pin = USUALLY_HELD * if_pinned <= self.cap  # its rounding must not cost a snapshot
-        needed = if_pinned if pin else live.nbytes
+        needed = if_pinned if pin and not self.lasting_memory else live.nbytes
         spare, probation = self._make_room(needed), self.trust.probation(passed=trusted)
         if self.nbytes + needed <= self.cap:
             callers = {name for name in live.tensors if name.startswith(("model/", "state:"))}  # who may change them
-            self._transfer = transfer = Transfer(live.tensors, spare, pin, urgent=callers)
+            lasting = self.lasting_memory(live.tensors, spare) if self.lasting_memory else None
+            memory, size = (lasting, live.nbytes) if lasting else private_memory(live.tensors, spare, pin)
+            self._transfer = transfer = Transfer(live.tensors, memory, urgent=callers)
             copy = Packed(live.skeleton, transfer.copies)
-            taken: Snapshot | None = Snapshot(step, copy, probation, transfer=transfer)
+            taken: Snapshot | None = Snapshot(step, copy, probation, transfer=transfer, nbytes=size)
         else:
             taken = self._spill(step, live, probation)
         if taken:
@@ -146,7 +154,7 @@ class SnapshotStore:
                 if snapshot.file:
                     remove_own(snapshot.file)
                 else:
-                    spare = {**spare, **snapshot.state.tensors}
+                    spare = snapshot.state.tensors
             older = sorted([s for s in self.held if s.trusted][:-1], key=lambda s: s is self._best)
             if self.nbytes + needed <= self.cap or needed > self.cap or not older:
                 return spare

@@ -13,6 +13,8 @@ from resilient.guard.torch_internals.names import (
     tensor_version,
 )
 
+Tensors = Mapping[str, torch.Tensor]
+
 
 def can_overlap(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and not tensor.is_sparse and hasattr(torch.get_device_module(tensor.device), "Stream")
@@ -37,25 +39,17 @@ class Transfer:
     """
 
     @torch.no_grad()
-    def __init__(
-        self, live: Mapping[str, torch.Tensor], spare: Mapping[str, torch.Tensor], pin: bool, urgent: Collection[str]
-    ) -> None:
-        """`spare` is memory to write into, by name."""
-        self.copies: dict[str, torch.Tensor] = {}
-        self.nbytes = 0
-        self._urgent = urgent
+    def __init__(self, live: Tensors, copies: Tensors, urgent: Collection[str]) -> None:
+        """`copies` is the memory to write into."""
+        self.copies, self._urgent = dict(copies), urgent
         self._sources: dict[str, torch.Tensor] = {}  # held, so that their memory is not given to another tensor
         self._events: dict[torch.device, Any] = {}
         self._versions: dict[str, int] = {}  # of the sources that the device's later work does not wait for
         for name, tensor in live.items():
-            overlaps = can_overlap(tensor)
-            self.copies[name] = target = _target(tensor, spare.get(name), pin and overlaps)
-            pinned = overlaps and target.is_pinned()
-            self.nbytes += host_bytes(target, pinned)
-            if pinned:
+            if can_overlap(tensor) and copies[name].is_pinned():
                 self._sources[name] = tensor
             else:
-                target.copy_(tensor.to_dense() if tensor.is_sparse else tensor)
+                copies[name].copy_(tensor.to_dense() if tensor.is_sparse else tensor)
 
     @torch.no_grad()
     def start(self) -> None:
@@ -101,6 +95,12 @@ class Transfer:
         self.start()
         for event in self._events.values():
             event.synchronize()
+
+
+def private_memory(live: Tensors, spare: Tensors, pin: bool) -> tuple[Tensors, int]:
+    """For a copy of `live`, with its size. It takes what fits of `spare`."""
+    copies = {name: _target(own, spare.get(name), pin and can_overlap(own)) for name, own in live.items()}
+    return copies, sum(host_bytes(own, can_overlap(live[name]) and own.is_pinned()) for name, own in copies.items())
 
 
 def _target(tensor: torch.Tensor, spare: torch.Tensor | None, pin: bool) -> torch.Tensor:

@@ -47,8 +47,8 @@ class UsersState:
         """On any rank."""
         return set().union(*self._ranks.gather({key for key, own in self.digests().items() if own != before[key]}))
 
-    def with_other_ranks(self, packed: Packed) -> Packed:
-        """The first rank's gains what the other ranks hold differently."""
+    def with_other_ranks(self, packed: Packed, holders: Collection[int] = (0,)) -> Packed:
+        """On the `holders`, it becomes the first rank's, with what the other ranks hold differently."""
         ranks, keys = self._ranks, self._owners.keys() & packed.skeleton.keys()
         if not (keys and self._in_one_place):
             return packed
@@ -57,19 +57,26 @@ class UsersState:
         if not (differing := {key for key in keys if any(theirs[key] != first[key] for theirs in everyones)}):
             return packed
         self._differing |= differing
-        live, folder = self.packed(differing), f"{RANKS}/{ranks.rank}/"
+        live, folder = self.packed(differing), "" if ranks.first else f"{RANKS}/{ranks.rank}/"
         names = {name for key in differing for name, digest in own[key].items() if first[key].get(name) != digest}
+        names = set(live.tensors) if ranks.first and len(holders) > 1 else names
         part = Packed(
             map_leaves(lambda leaf, _: _moved(leaf, names, folder), live.skeleton),
             {folder + name: tensor.to("cpu", copy=True) for name, tensor in live.tensors.items() if name in names},
         )
         parts: list[Any] = [None] * ranks.size
         with ranks.patiently():
-            ranks.call(dist.gather_object, part, parts if ranks.first else None, group=ranks.group, group_dst=0)
-        if not ranks.first:
+            for holder in holders:
+                room = parts if ranks.rank == holder else None
+                ranks.call(dist.gather_object, part, room, group=ranks.group, group_dst=holder)
+        if ranks.rank not in holders:
             return packed
         return Packed(
-            {**packed.skeleton, RANKS: {rank: parts[rank].skeleton for rank in range(1, ranks.size)}},
+            {
+                **packed.skeleton,
+                **parts[0].skeleton,
+                RANKS: {rank: parts[rank].skeleton for rank in range(1, ranks.size)},
+            },
             packed.tensors | {name: tensor for theirs in parts for name, tensor in theirs.tensors.items()},
         )
 

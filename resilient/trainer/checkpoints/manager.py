@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -16,11 +16,12 @@ from resilient.guard.engine import Engine
 from resilient.guard.events import Failure
 from resilient.guard.parallel.shards import is_sharded
 from resilient.guard.recovery.quarantine import read_entries
-from resilient.guard.state.snapshots import Snapshot
+from resilient.guard.state.snapshots import Snapshot, SnapshotStore
 from resilient.recipe import Recipe
 from resilient.trainer.checkpoints import contents, fallback_disk, files, frozen
 from resilient.trainer.checkpoints.export import write_final
 from resilient.trainer.checkpoints.files import Checkpoint
+from resilient.trainer.checkpoints.lasting import LastingSnapshots, Recovered
 from resilient.trainer.checkpoints.resuming import ResumeSource, changes_of_meaning, meaning_of
 from resilient.trainer.checkpoints.store import CheckpointStore
 from resilient.trainer.checkpoints.writers import Writers
@@ -39,7 +40,7 @@ class CheckpointManager:
 
     def __init__(
         self, job: Job, recipe: Recipe, engine: Engine, stream: Stream, metrics: dict[str, float], stopping: Stopping,
-        grouping: list[list[str]] | None, signalled: Callable[[], bool],
+        grouping: list[list[str]] | None, signalled: Callable[[], bool], memory_files: Sequence[int] = (),
     ) -> None:  # fmt: skip
         self.folder, self.engine, self.stream, self.metrics = job.folder, engine, stream, metrics
         self.rewinder = Rewinder(engine, stream)
@@ -52,7 +53,7 @@ class CheckpointManager:
         self.store = CheckpointStore(job.folder, runner.keep_checkpoints, trust, self._selection.sign, self._writers)
         asked = job.settings.resume_from_checkpoint
         self._origin = None if asked in (None, "latest") else ResumeSource(str(asked))
-        self._origin_record: dict[str, Any] = {"origin": None}  # on the writers
+        self._origin_record: dict[str, Any] = {"origin": None}
         self._signalled, options = signalled, job.settings.recovery
         self._wait_s, self._waited_s = min(options.disk_wait_s, options.slow_timeout_s), 0.0
         self._holds_live_tensors = False  # the last checkpoint, if there was no room for a snapshot
@@ -60,11 +61,20 @@ class CheckpointManager:
         self._batch = {"ranks": self.ranks.size, "samples": stream.stride * runner.gradient_accumulation_steps}
         self._meaning, self._grouping = meaning_of(recipe), grouping
         self._trusted, self._saved = True, False  # of the state that the run starts from
+        self._lasting = LastingSnapshots(memory_files, self.ranks, runner.shards(self.ranks.size))
+        self._snapshots: SnapshotStore | None = None  # if they outlast the process
+        if all(self.ranks.gather(bool(memory_files))):
+            has_second_node = not sharded and runner.num_processes < self.ranks.size
+            spare_holder = runner.num_processes if has_second_node else None
+            self._snapshots = engine.keep_snapshots_in(self._lasting.memory_for, spare_holder)
+        self._started_at, self._sealed = 0, (0, 0)  # the latter is a step and a count of rollbacks
 
     def resume(self, last_attempt: int) -> None:
-        """Load the checkpoint to go on from, if there is one, and what the run has learnt since."""
+        """Load the snapshot or the checkpoint to go on from, if there is one, and what the run has learnt since."""
         engine, ranks, step = self.engine, self.ranks, 0
-        checkpoint, own = self._find() if self.is_writer else (None, False)
+        recovered = self._lasting.recover(is_needed=self.is_writer)
+        checkpoint, own = self._find(recovered) if self.is_writer else (None, False)
+        self._origin_record = ranks.share(self._origin_record)
         selection = ranks.share(checkpoint.kept["selection"] if checkpoint else None)
         self._selection.settle(selection)
         self._selection.load_state_dict(selection or {})
@@ -74,8 +84,9 @@ class CheckpointManager:
             kept, step = contents.load(engine, checkpoint), engine.state.step
             self.stream.load_state_dict(kept["stream"], engine.state.counters.rollbacks)
             self.metrics.update(kept["metrics"])
-            self._trusted, self._saved = trusted, ranks.share(own)
-            log.info("Resuming at step %d.", step)
+            on_disk = ranks.share(bool(checkpoint and checkpoint.folder))
+            self._trusted, self._saved = trusted, ranks.share(own) and on_disk
+            log.info("Resuming at step %d%s.", step, "" if on_disk else ", from a snapshot")
             if (before := kept["batch"]) != self._batch:
                 log.warning(
                     f"It was saved on {before['ranks']} ranks and goes on with {ranks.size}: "
@@ -90,6 +101,7 @@ class CheckpointManager:
             (read_entries(self.folder / "quarantine.tsv") if ranks.first else [], last_attempt)
         )
         engine.state.counters = engine.state.counters.resumed(attempt)
+        self._started_at, self._sealed = step, (step, engine.state.counters.rollbacks)
         if stale := self.stream.quarantine.adopt(entries, self.stream.size):
             log.warning("%d quarantined samples are no longer at their index, and were let go", stale)
 
@@ -127,12 +139,19 @@ class CheckpointManager:
             )
         return None
 
-    def _find(self) -> tuple[Checkpoint | None, bool]:
-        """The checkpoint to go on from, and whether it is the run's own.
-
-        It is the run's newest, unless `resume_from_checkpoint` names one that the run has not yet started from.
-        """
+    def _find(self, recovered: Recovered | None) -> tuple[Checkpoint | None, bool]:
+        """The state to go on from, and whether it is the run's own. The disk is read only if a snapshot needs it."""
         self.store.open()
+        newest = self._writers.share(max(files.steps_in(self.folder), default=0))
+        is_enough = recovered and not recovered.lacking and recovered.checkpoint.step >= newest
+        checkpoint, own = (None, True) if is_enough else self._find_on_disk()
+        if recovered and (completed := recovered.completed_by(checkpoint)):
+            self._origin_record = {key: value for key, value in completed.kept.items() if key.startswith("origin")}
+            return completed, True
+        return checkpoint, own
+
+    def _find_on_disk(self) -> tuple[Checkpoint | None, bool]:
+        """The run's newest checkpoint, unless `resume_from_checkpoint` names one that it has not yet started from."""
         self._mend_frozen()
         own, origin = self.store.resume_point(), self._origin
         if origin is None or origin.path == self.folder:
@@ -171,16 +190,13 @@ class CheckpointManager:
         """Make the starting state the first one to go back to, in memory and on disk."""
         self.engine.start(self._trusted)
         if not self._saved:
-            self.save(now=True, trusted=self._trusted)
+            self.save(self._selection.scores.get(self._started_at), now=True, trusted=self._trusted)
 
     def save(self, score: float | None = None, now: bool = False, trusted: bool = False) -> Checkpoint | None:
         """The checkpoint, on the writers. Unless `now`, it is written after the next healthy update."""
         if self.is_writer:
             self.store.wait()  # one write at a time bounds the memory that is lent
-        own: dict[str, Any] = {"stream": self.stream.state_dict(), "batch": self._batch, **self._origin_record}
-        own |= {"metrics": dict(self.metrics), "selection": self._selection.state_dict()}
-        own |= {"meaning": self._meaning, "grouping": self._grouping}
-        source = self.engine.snapshot()
+        own, source = self._trainers_own(), self.engine.snapshot()
         if not self.is_writer:
             return None
         checkpoint = replace(contents.capture(self.engine, source, own), score=score, trusted=trusted)
@@ -189,6 +205,30 @@ class CheckpointManager:
         if self._holds_live_tensors:
             self.store.wait()
         return checkpoint
+
+    def _trainers_own(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"stream": self.stream.state_dict(), "batch": self._batch, **self._origin_record}
+        own |= {"metrics": dict(self.metrics), "selection": self._selection.state_dict()}
+        return own | {"meaning": self._meaning, "grouping": self._grouping}
+
+    def seal_snapshot(self) -> None:
+        """Once all that is due at a step is done. If there is a snapshot of that step, a restart can begin from it."""
+        state = self.engine.state
+        if self._snapshots is None or (now := (state.step, state.counters.rollbacks)) == self._sealed:
+            return
+        if now[1] != self._sealed[1]:
+            self._lasting.rewind(state.step)
+        self._sealed = now
+        if self.rewinder.has_snapshot(state.step):
+            own, snapshot = self._trainers_own(), next((s for s in self._snapshots.held if s.step == state.step), None)
+            held = snapshot and (snapshot, contents.capture(self.engine, snapshot, own))
+            shards = state.shards() if state.weights.sharded else {}
+            self._lasting.seal(held, shards, state.counters.attempt, self._started_at)
+
+    def close(self) -> None:
+        """Not collective."""
+        self._lasting.close()
+        self.store.close()
 
     def save_at_end(self, score: float | None) -> Checkpoint | None:
         """The checkpoint, on the writers. If it cannot be written, there may still be room for `export`."""

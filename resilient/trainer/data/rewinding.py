@@ -33,6 +33,10 @@ class Rewinder:
             self._places.setdefault(step, opened[1] if opened and opened[0] == step else self._stream.place())
         self._places = {kept: place for kept, place in self._places.items() if kept in held}
 
+    def has_snapshot(self, step: int) -> bool:
+        """The answer is the same on all ranks."""
+        return step in self._places
+
     def note_checkpoint(self, step: int, stream_state: Mapping[str, Any]) -> None:
         """The engine has been offered it to go back to. Not collective."""
         self._on_disk[step] = stream_state

@@ -29,7 +29,9 @@ from resilient.guard.exceptions import FailedElsewhere, as_first_raised, describ
 from resilient.guard.parallel.hangs import exit_now
 from resilient.guard.parallel.ranks import PeerLost, Ranks
 from resilient.reporting.page import write_closing_report
+from resilient.supervision import memory_files
 from resilient.supervision.exit_notes import ExitNotes, final_code
+from resilient.supervision.memory_files import Label
 from resilient.supervision.rendezvous import Launcher, Rendezvous, agent_memory
 from resilient.supervision.restarts import RestartBudget
 from resilient.supervision.supervisor import RESTART_ME, Supervisor
@@ -83,6 +85,7 @@ class RankProcess:
         self.supervisor = Supervisor(
             self.notes, self.options.hang_timeout_s, self.options.slow_timeout_s, launcher.pid if launcher else None
         )
+        self._memory_files = launcher.open_memory_files() if launcher else []
         self.trainer: Trainer | None = None
         self.tracker: Tracker | None = None
         self._restart: Event | None = None  # that started this group; on the first rank
@@ -108,7 +111,7 @@ class RankProcess:
             ranks = self._connect(rendezvous.store)
             self._track(self._restart)
             assert self.tracker is not None
-            self.trainer = Trainer(self.job, self.size, self.supervisor, self.tracker)
+            self.trainer = Trainer(self.job, self.size, self.supervisor, self.tracker, self._memory_files)
             if self._earlier_run:
                 self._take_over()
             self.supervisor.can_save = True
@@ -120,18 +123,22 @@ class RankProcess:
         """The exit code, if the run is over. It needs no backend, so the budget also holds when that cannot connect."""
         agents_count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
         known = rendezvous.collect([agents_count, self.memory.get("note"), self.memory.get("restarts")])
+        labels = rendezvous.collect(memory_files.labels_in(self._memory_files))
         verdict = None
         if self.rank == 0:
             counts, notes, records = map(list, zip(*known))
             budget = RestartBudget(self.job.folder, self.options.max_restarts, records)
-            verdict = [self._review(budget, max(counts), notes), budget.record]
+            snapshots = [Label(*label) for own in labels for label in own]
+            verdict = [self._review(budget, max(counts), notes, snapshots), budget.record]
         code, record = rendezvous.share(verdict)
         self.memory.set("restarts", record)
         if code is None and self.rank > 0:
             console.set_up_logging(self.rank, self.job.folder)
         return code
 
-    def _review(self, budget: RestartBudget, agents_count: int, remembered: list[dict[str, Any]]) -> int | None:
+    def _review(
+        self, budget: RestartBudget, agents_count: int, remembered: list[dict[str, Any]], snapshots: list[Label]
+    ) -> int | None:
         """The first rank claims the folder and reads how the last group ended. The exit code, if the run is over."""
         folder = self.job.folder
         exits = self.notes.read(self.size, remembered) if agents_count else None
@@ -145,7 +152,9 @@ class RankProcess:
             return BAD_INPUT
         console.set_up_logging(self.rank, folder)
         if exits:
-            self._restart = budget.spend(exits, agents_count, max(files.steps_in(folder), default=0))
+            newest = memory_files.complete(snapshots, self.job.settings.runner.shards(self.size))[:1]
+            step = max([*files.steps_in(folder), *(step for _, step in newest)], default=0)
+            self._restart = budget.spend(exits, agents_count, step)
             if self.job.device != "cpu" and self._restart.cause == "killed" and "(Aborted)" in self._restart.message:
                 for phase in ("train", "eval"):  # NCCL's watchdog may meet a failed assertion before the rank does
                     note_assert(folder, self.rank, self._restart.step, phase)

@@ -15,7 +15,7 @@ DEVICE = "sim"
 class DeviceModule:
     """`torch.sim`, the counterpart of `torch.cuda`."""
 
-    Stream, Event = streams.Stream, streams.Event
+    Stream, Event, cudart = streams.Stream, streams.Event, native.Runtime
     stream, current_stream = staticmethod(streams.use), staticmethod(streams.current)
 
     def is_available(self):

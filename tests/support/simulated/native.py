@@ -47,3 +47,15 @@ def device_memory():
 
 def pinned_memory():
     return Usage.in_dll(_library(), "pinned_usage")
+
+
+class Runtime:
+    """What `torch.cuda.cudart()` gives."""
+
+    def cudaHostRegister(self, address, size, flags):
+        _library().pin(ctypes.c_void_p(address), ctypes.c_int64(size))
+        return 0
+
+    def cudaHostUnregister(self, address):
+        _library().unpin(ctypes.c_void_p(address))
+        return 0

@@ -88,6 +88,17 @@ extern "C" void register_device() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 }
 
+// As cudaHostRegister and cudaHostUnregister.
+extern "C" void pin(const char* data, int64_t size) {
+  std::lock_guard lock(Pool<true>::mutex);
+  Pool<true>::blocks[data] = size;
+}
+
+extern "C" void unpin(const char* data) {
+  std::lock_guard lock(Pool<true>::mutex);
+  Pool<true>::blocks.erase(data);
+}
+
 // For second_device.py. Views of the tensor then have that index too.
 extern "C" void set_index(c10::TensorImpl* tensor, int index) {
   c10::Storage storage = tensor->storage();
