@@ -1,5 +1,6 @@
 """The toy recipe, with frozen weights and state of each rank's own, and deaths that harm its snapshots."""
 
+import itertools
 import os
 import signal
 from contextlib import suppress
@@ -40,9 +41,9 @@ def _die_once():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def build(frozen=False, tally=False, flip_after=None, die_sealing=None, beside=False, **options):
-    """The last rank flips a bit of its newest snapshot and dies, or dies before it has sealed one."""
-    recipe, own = toy.build(**options), Tally()
+def build(frozen=False, tally=False, flip_after=None, die_sealing=None, die_again_at=None, beside=False, **options):
+    """The last rank dies once: when it has flipped a bit of its snapshot, is sealing one, or repeats a step."""
+    recipe, own, visits = toy.build(**options), Tally(), itertools.count()
     is_last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
     if frozen:
         with torch.no_grad():
@@ -56,6 +57,8 @@ def build(frozen=False, tally=False, flip_after=None, die_sealing=None, beside=F
         return recipe.loss(model, batch)["loss"] * (1 + 0.1 * own.total.tanh().item() * model.training)
 
     def after_update(_, step):
+        if step == die_again_at and next(visits):
+            _die_once()
         if step == flip_after and is_last and not Path("died").exists():
             labelled = [(label, file) for file in own_memory_files() if (label := memory_files.read_label(file))]
             file, at = max(labelled)[1], memory_files.LABEL_BYTES + 1

@@ -48,7 +48,7 @@ SLOW = [
     (FSDP, HUNG, [20]),
     (f"{ALONE} ++recipe.frozen=true", "++recipe.die_sealing=30 ++recipe.beside=true", [20]),
     ("runner.validation_steps=10 runner.num_workers=1", "faults.killed_rank=[20]", [20]),
-    (f"{ALONE} faults.nan_weight=[24]", "faults.killed_rank=[28]", [10]),
+    (f"{ALONE} faults.nan_weight=[24]", "++recipe.die_again_at=13", [10]),
 ]
 
 
