@@ -21,8 +21,9 @@ from resilient.recipe import Recipe
 from resilient.trainer.checkpoints import contents, fallback_disk, files, frozen
 from resilient.trainer.checkpoints.export import write_final
 from resilient.trainer.checkpoints.files import Checkpoint
-from resilient.trainer.checkpoints.lasting import LastingSnapshots, Recovered
+from resilient.trainer.checkpoints.lasting import LastingSnapshots
 from resilient.trainer.checkpoints.resuming import ResumeSource, changes_of_meaning, meaning_of
+from resilient.trainer.checkpoints.sealed import Recovered
 from resilient.trainer.checkpoints.store import CheckpointStore
 from resilient.trainer.checkpoints.writers import Writers
 from resilient.trainer.data.rewinding import Rewinder
