@@ -153,7 +153,9 @@ class Guard:
             self._loop.check_device()
             self._has_stepped = True
             if self._record:
-                self._record.begin(engine.state.counters.attempt)
+                self._record.begin(engine.state.counters.attempt, engine.state.step)
+        if self._record:
+            self._record.timeline.lap("loop")
         if engine.pending:
             self._check_gradients()
         try:
@@ -163,6 +165,8 @@ class Guard:
             raise
         if engine.pending:
             self._with_gradient = next((p for p in engine.state.weights.trained.values() if p.grad is not None), None)
+            if self._record:
+                self._record.timeline.micro_batch()
         else:
             self._log(report)
         return report
@@ -237,6 +241,7 @@ class Guard:
         if not isinstance(error, TrainingStopped):
             self._engine.lost_device.report(error)
         elif self._record:
+            self._record.timeline.go_back(self._engine.state.step)
             self._record.write_page(stopped=True)
 
     def _check_gradients(self) -> None:

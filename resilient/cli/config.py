@@ -17,14 +17,15 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from resilient.cli import factory
-from resilient.cli.command import run_plainly
 from resilient.cli.faults import Faults
 from resilient.cli.internals import before_loading
+from resilient.cli.sweeps import Ending, JobFailed, reporting_failures, runs_here, score_of
 from resilient.cli.yaml_limits import check_yaml
 from resilient.common.schema import parse, unknown
 from resilient.errors import InputError
@@ -101,13 +102,27 @@ def _one_line(error: BaseException) -> str:
     return " ".join(text.split())
 
 
-def run_command(command: Callable[[Settings, Any], int]) -> int:
+def run_command(command: Callable[[Settings, Any], int | Ending]) -> int:
     """Call `command(settings, hydra_config)` for the job, or each job of a sweep; the worst exit code."""
     codes: list[int] = []
 
-    def job(config: DictConfig) -> None:
-        if not any(code >= OUT_OF_TIME for code in codes):  # a signal or the time limit ends the whole sweep
-            codes.append(run_plainly(lambda: command(_settings(config), HydraConfig.get())))
+    def job(config: DictConfig) -> float | None:
+        """A launcher may send it to another process."""
+        set_up_logging()
+        own = HydraConfig.get()
+        if (worst := max(codes, default=0)) >= OUT_OF_TIME:
+            raise JobFailed(worst, "it was not started")
+        try:
+            ending = command(_settings(config), own)
+            ending = Ending(ending) if isinstance(ending, int) else ending
+            codes.append(ending.code)
+            return score_of(ending, own) if own.mode is RunMode.MULTIRUN else None
+        except InputError as error:
+            log.error("error: %s", error)
+            codes.append(error.exit_code)
+            if own.mode is RunMode.MULTIRUN:
+                raise JobFailed(error.exit_code, "" if runs_here(own) else str(error)) from None
+            return None
 
     set_up_logging()
     _register_defaults()
@@ -115,11 +130,13 @@ def run_command(command: Callable[[Settings, Any], int]) -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"
     os.environ["HYDRA_MAIN_MODULE"] = "resilient.cli.config"
     try:
-        with _checking_files("file", Path), _checking_files("pkg", resources.files):
+        with _checking_files("file", Path), _checking_files("pkg", resources.files), reporting_failures(codes):
             hydra.main(config_path="pkg://resilient.configs", config_name="config", version_base="1.3")(job)()
     except (InputError, HydraException, OmegaConfBaseException, YAMLError) as error:
         log.error("error: %s", _one_line(error))
         return InputError.exit_code
+    except JobFailed:
+        pass  # it has ended the sweep, and is among the codes
     except KeyboardInterrupt:
         return 130
     return max(codes, default=0)

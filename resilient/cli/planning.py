@@ -10,12 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from resilient.cli import factory, own_code
 from resilient.cli.faults import Faults, inject
 from resilient.cli.metadata import check_metadata
 from resilient.cli.run_names import default_folder, unfinished_runs_of_format_1
+from resilient.cli.sweeps import direction_of
+from resilient.cli.yaml_limits import check_yaml
 from resilient.common import run_folder
-from resilient.common.ownership import check_run_folder
+from resilient.common.ownership import check_run_folder, numbered
 from resilient.common.schema import parse
 from resilient.errors import InputError
 from resilient.guard import rng
@@ -35,10 +39,23 @@ log = logging.getLogger("resilient")
 
 def choose_folder(settings: Settings, hydra: Any, sweep_number: int | None) -> Path:
     """Without `run_dir`, the command names the folder: it resumes its unfinished run, or starts anew."""
+    is_trial = sweep_number is not None and direction_of(hydra) is not None
     if not settings.run_dir:
-        return default_folder(settings.plain(), hydra)
+        folder = default_folder(settings.plain(), hydra)
+        return folder.with_name(f"{folder.name}-trial-{sweep_number}") if is_trial else folder
     folder = Path(settings.run_dir).expanduser().resolve()
-    return folder if sweep_number is None else folder / str(sweep_number)
+    if sweep_number is None:
+        return folder
+    folders = numbered(folder / str(sweep_number))
+    return next(own for own in folders if not (is_trial and _holds_another_trial(own, settings)))
+
+
+def _holds_another_trial(folder: Path, settings: Settings) -> bool:
+    """A search that is run again draws other values under the same numbers."""
+    if not (path := folder / "config.yaml").is_file():
+        return False
+    check_yaml(path)
+    return yaml.safe_load(path.read_bytes()) != replace(settings, run_dir=str(folder)).plain()
 
 
 def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:

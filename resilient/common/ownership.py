@@ -34,6 +34,7 @@ SIGNATURES = {
     r"vitals\.jsonl": _keys("attempt", "step", "layers"),
     r"spikes\.jsonl": _keys("attempt", "step", "last_step", "usual"),
     r"validation\.jsonl": _keys("attempt", "step"),
+    r"time\.jsonl": _keys("time", "step", "seconds", "undone_by"),
     r"warnings\.json": [r'\A\{(\}|(\n "([^"\\\n]|\\.)*": ".*)+\n\})\Z'],
     r"summary\.json": _keys("format", "status", "attempts", "interventions"),
     r"report\.html": [r'<meta http-equiv="Content-Security-Policy"', ": run report</title>"],
@@ -57,7 +58,7 @@ RUN_NAMES = (
     r"logs/exits/rank-\d+\.json",
 )
 # A run does without these if the user has the name. See `optional_log`.
-OPTIONAL_NAMES = (r"vitals\.jsonl", r"spikes\.jsonl", r"guard-metrics\.jsonl")
+OPTIONAL_NAMES = (r"vitals\.jsonl", r"spikes\.jsonl", r"guard-metrics\.jsonl", r"time\.jsonl")
 # Their content proves nothing. They are ours in the folder of a run, which had to be free of them when it began.
 PLAIN_RUN_NAMES = (
     r"\.reserve|quarantine\.partial",

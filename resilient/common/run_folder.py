@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from resilient.common import timeline
 from resilient.common.ownership import named, numbered, replace_own
 from resilient.common.schema import PATH, Kind, maybe, mismatch, parse_json
 from resilient.common.storage import check_size, optional_write, read_rows, strict
@@ -142,7 +143,7 @@ def write_summary(
         "format": FORMAT, "status": status, "step": step, "attempts": attempts, "world_size": world_size,
         "metrics": {name: value for name, value in strict(dict(metrics)).items() if value is not None},
         "interventions": dict(counts), "reason": None, "warnings": list(read_json(folder / WARNINGS).values()),
-        **more,
+        **more, **timeline.time_spent(folder / timeline.NAME),
     }  # fmt: skip
     release_room(folder)
     with optional_write(folder / "summary.json"):

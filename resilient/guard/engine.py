@@ -81,6 +81,7 @@ class Engine:
     ) -> None:
         self.state, self.ranks, self.mail, self.hooks = state, strategy.ranks, Mail(), Hooks()
         self.events = EventLog(folder, self.ranks.first, clock=lambda: (state.counters.attempt, state.step))
+        self.ranks.pace.warn_in(self.events)
         self._strategy, self._options = strategy, options
         self._history = history = History(state, strategy, options, folder, self.hooks)
         incidents = Incidents(folder, options.incident_disk_gb, state, self.ranks)

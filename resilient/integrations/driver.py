@@ -126,6 +126,7 @@ class Driver:
         batch = Batch(data) if samples is None else Batch.of_samples(range(samples.size), samples.take, None)
         if slot is not None and (label := self.feed.labels.pop(slot, None)):
             batch = self._bad_samples.identified(batch, label)
+        self.record.before_step(self._state.step)
         reruns = self.reruns
         reruns.before_step()
         self._optimizer_step = self.optimizer.step
@@ -135,6 +136,7 @@ class Driver:
             report = self._engine.step(partial(reruns.loss, loss), batch, last, accumulation)
             if not last:
                 reruns.note_tallies()  # before the host's hooks change anything
+                self.record.timeline.micro_batch()
                 return report
             self._closed, reruns.window = reruns.window, []
             self.record.add_events(report.events)
@@ -206,6 +208,7 @@ class Driver:
         steps_left = None if self._stopped else ENDLESS if last_step is None else last_step - step
         self.feed.go_back(epoch, slot, reached, window, steps_left)
         self.record.add_events(self._engine.events.take())
+        self.record.timeline.go_back(step)
         return True
 
     def skip_if_spoilt(self) -> None:
@@ -255,6 +258,7 @@ class Driver:
 
     def state_dict(self) -> dict[str, Any]:
         """It also brings the host's idle scaler up to date, for a resume without the guard. Collective if sharded."""
+        self.record.timeline.write()
         scale = self._state.loss_scale
         if self._scaler and (saved := self._scaler.state_dict()):
             self._scaler.load_state_dict({**saved, "scale": scale.value, SCALER_CLEAN_STEPS: scale.clean})
@@ -264,4 +268,5 @@ class Driver:
     def close(self, error: BaseException | None) -> None:
         self._engine.lost_device.report(error)
         self._engine.close()
+        self.record.timeline.lap("loop")
         self.record.close(error, self._state.step, self._state.counters.attempt, self.ranks.size)

@@ -14,6 +14,7 @@ from pathlib import Path
 from resilient.common.ownership import OPTIONAL_NAMES, is_foreign, named, optional_log
 from resilient.common.run_folder import GUARD_METRICS
 from resilient.common.storage import RowLog, cut_back, optional_write
+from resilient.common.timeline import OF_A_LOOP, Timeline, start_of_a_scripts_job
 from resilient.guard.report import Report
 from resilient.reporting.page import write_closing_report
 
@@ -28,11 +29,12 @@ class GuardRecord:
         self._folder, self._process = folder.absolute(), os.getpid()
         self._rows: RowLog | None = None
         self._waiting: list[Report] = []
+        self.timeline = Timeline(self._folder, OF_A_LOOP)
         self._due = 0.0
         self._has_news = False  # for the page
         _records.add(self)
 
-    def begin(self, attempt: int) -> None:
+    def begin(self, attempt: int, step: int) -> None:
         """Before the attempt after that one. A new or resumed run uses the later numbers again, so their rows go."""
         for record in list(_records):  # an earlier guard in this folder may still be alive
             record.write_rows()
@@ -41,8 +43,10 @@ class GuardRecord:
                 if not is_foreign(path):
                     cut_back(path, attempt)
         self._rows = self._rows or optional_log(self._folder / GUARD_METRICS)
+        self.timeline.begin(step, start_of_a_scripts_job() if attempt else None)
 
     def add(self, report: Report) -> None:
+        self.timeline.attempt(report.step, report.applied, [event.action for event in report.events])
         self._waiting.append(report)
         self._has_news = True
         if report.events or time.monotonic() >= self._due:
@@ -51,6 +55,7 @@ class GuardRecord:
     def write_rows(self) -> None:
         waiting, self._waiting, self._due = self._waiting, [], time.monotonic() + WRITE_EVERY_S
         if waiting and self._rows and os.getpid() == self._process:  # a loader's worker has a copy
+            self.timeline.write()
             self._rows.extend(
                 {"attempt": report.attempt, "step": report.step, "applied": report.applied, **report.metrics()}
                 for report in waiting

@@ -23,6 +23,7 @@ from resilient.common.ownership import (
 from resilient.common.pytree import Packed, from_json, pack, to_json
 from resilient.common.run_folder import set_aside, write_summary
 from resilient.common.storage import RowLog, optional_write
+from resilient.common.timeline import OF_A_LOOP, Timeline, start_of_a_scripts_job
 from resilient.errors import InputError, TrainingStopped
 from resilient.guard.events import Event
 from resilient.guard.report import Report
@@ -53,6 +54,8 @@ class Record:
         if uploaded and output and folder:
             _refuse_upload(Path(folder), output)
         self._rows: RowLog | None = None
+        self.timeline = Timeline(self.folder if first else None, OF_A_LOOP)
+        self._job_started = start_of_a_scripts_job() if resumed else None
         self._wandb = UsersWandb()
         self._counts: Counter[str] = Counter()
         self._has_news = False
@@ -71,7 +74,15 @@ class Record:
     def last_attempt(self) -> int:
         return self._rows.last.get("attempt", 0) if self._rows else 0
 
+    def before_step(self, step: int) -> None:
+        if not self.timeline.has_begun:
+            self.timeline.begin(step, self._job_started if step else None)
+        self.timeline.lap("loop")
+
     def add_row(self, report: Report, step: int) -> None:
+        if not self.timeline.has_begun:  # the passes of compiled code are not seen to start
+            self.timeline.begin(step, None)
+        self.timeline.attempt(step, report.applied, [event.action for event in report.events])
         self.last_loss = report.loss if report.applied else self.last_loss
         if self._rows:
             self._rows.append({"attempt": report.attempt, "step": step, "applied": report.applied, **report.metrics()})
@@ -102,6 +113,7 @@ class Record:
             _remove(path)
         if not (self._first and self.folder):
             return
+        self.timeline.write()
         status = "finished" if error is None else "stopped" if isinstance(error, Exception) else "interrupted"
         reason = error and (str(error) if isinstance(error, TrainingStopped) else f"{type(error).__name__}: {error}")
         metrics = {} if error or self.last_loss is None else {"train/loss": self.last_loss}

@@ -125,6 +125,9 @@ class Journal:
         self.last = Report(False, 0, 0, "")
         self.loop: weakref.ref[WatchedLoop] | None = None
 
+    def before_step(self) -> None:
+        self._record.before_step(self.last.step)
+
     def add(self, report: Report) -> None:
         self.last, self._world_size = report, dist.get_world_size() if dist.is_initialized() else 1
         self.events += report.events

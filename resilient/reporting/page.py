@@ -16,6 +16,7 @@ import numpy as np
 from resilient.common.ownership import replace_own
 from resilient.common.run_folder import WARNINGS
 from resilient.common.storage import replace_text
+from resilient.common.timeline import PARTS
 from resilient.reporting.charts import attempt_axis, draw_charts
 from resilient.reporting.heat_maps import draw_maps
 from resilient.reporting.markup import Markup, badge, figure, note, section, table, text
@@ -66,6 +67,7 @@ def render(folder: Path, running: bool | None) -> str:
     body = [
         draw_verdict(run, running),
         section("Course of the run", charts and note(AXIS) + charts),
+        section("Where the time went", list_time(run)),
         section("Interventions", list_interventions(run.events)),
         section("Spikes of the loss", list_spikes(run)),
         section("Layers over time", maps and note(MAPS) + maps),
@@ -132,7 +134,8 @@ def _outcome(run: Run, running: bool | None) -> tuple[str, str, object]:
 
 
 def _figures(run: Run) -> list[tuple[str, object]]:
-    rows, summary, figures = run.rows, run.summary, []
+    rows, summary = run.rows, run.summary
+    figures: list[tuple[str, object]] = []
     applied = np.isfinite(rows["train/loss"])
     if applied.size:
         figures += [
@@ -140,6 +143,8 @@ def _figures(run: Run) -> list[tuple[str, object]]:
             ("updates abandoned", float((applied & rows["abandoned"]).sum())),
             ("attempts without an update", float((~applied).sum())),
         ]
+    if run.time_spent:
+        figures.append(("goodput", f"{run.time_spent['goodput']:.1%}"))
     named = {"world_size": "ranks", "best_step": "best step by validation", "checkpoint": "newest checkpoint"}
     facts = [(label, summary[key]) for key, label in named.items() if summary.get(key) is not None]
     if summary.get("best_score") is not None:
@@ -149,6 +154,14 @@ def _figures(run: Run) -> list[tuple[str, object]]:
         kept = {name: log[name][np.isfinite(log[name]) & ~log["abandoned"]] for name, log in logs.items()}
         metrics = {name: float(values[-1]) for name, values in kept.items() if values.size}
     return [*list(metrics.items())[:MOST_METRICS], *figures, *facts]
+
+
+def list_time(run: Run) -> str:
+    seconds = run.time_spent.get("seconds", {})
+    if not (total := sum(seconds.values())):
+        return ""
+    rows = [(PARTS[part], f"{spent:,.2f}", f"{spent / total:.1%}") for part, spent in seconds.items()]
+    return note("From the first step on, while a job ran.") + table(["spent on", "seconds", "share"], rows)
 
 
 def list_interventions(events: list[Intervention]) -> str:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from resilient.common import timeline
 from resilient.common.ownership import is_foreign
 from resilient.common.run_folder import GUARD_METRICS, read_json
 from resilient.common.storage import read_line, read_rows
@@ -56,6 +57,7 @@ class Run:
     vitals: Vitals
     spikes: list[Spike]  # the highest, in their order
     spike_count: int
+    time_spent: dict[str, Any]  # `goodput` and `seconds`, if the run has a record of its time
 
     def is_abandoned(self, attempts: np.ndarray) -> np.ndarray:
         return _abandoned_at(self.rows, attempts)
@@ -114,6 +116,7 @@ def read_run(folder: Path) -> Run:
         vitals=collect(_rows(folder, "vitals.jsonl")),
         spikes=sorted((_at_its_peak(own, rows) for own in highest), key=lambda own: own.attempt),
         spike_count=len(spikes),
+        time_spent=timeline.time_spent(inside(folder, timeline.NAME)),
     )
 
 

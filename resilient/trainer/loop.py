@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from resilient.common.storage import RowLog
+from resilient.common.timeline import OF_THE_TRAINER, Timeline
 from resilient.errors import TrainingStopped
 from resilient.guard.events import Event, Failure
 from resilient.guard.exceptions import FailedElsewhere, type_name
@@ -64,6 +65,10 @@ class Trainer:
         self.asserts = DeviceAsserts(job.folder, self.ranks)
         self.evaluator.validator.checks_indices = self.asserts.in_evaluation
         self.rows = RowLog(job.folder / "metrics.jsonl") if first else None
+        self.timeline = Timeline(job.folder if first else None, OF_THE_TRAINER)
+        self._job_started = min(self.ranks.gather(job.started + job.queued_s))
+        self._snapshot_steps = job.settings.recovery.snapshot_steps
+        self.ranks.pace.knows_reading, self.ranks.pace.is_disturbed = True, tracker.is_starting
         self.checkpoints = CheckpointManager(
             job, recipe, engine, self.stream, self.metrics, self.stopping, grouping, self._must_leave
         )
@@ -91,6 +96,7 @@ class Trainer:
             self._follow_events()
             self.bad_data.recheck()
             self.bad_data.enforce_limit()
+            self.timeline.begin(self.step, self._job_started)
             while True:
                 while not (self.stopping.is_over(self.step) or self.interrupted or self.waiter.agreed):
                     if report := self._attempt():
@@ -100,8 +106,10 @@ class Trainer:
                     sound = self.engine.verify("loss" if self.interrupted else "final")
                     self.bad_data.give_verdict()
                     self._follow_events()
+                    self.timeline.end("checkpoints")
                     if self.interrupted:
                         self.checkpoints.save_after_signal()
+                        self.timeline.end("checkpoints")
                         if reason := self.bad_data.report_outage():
                             self._follow_events()
                             return "stopped", reason
@@ -110,9 +118,11 @@ class Trainer:
                     if sound and self._finish():
                         return "finished", self.stopping.early_reason(self.step)
         except TrainingStopped as stop:
+            self.timeline.end("checkpoints" if self.checkpoints.disk_full else "rollbacks")
             with self._slowly():
                 self._follow_events(stopped=True)
                 self.checkpoints.save_after_stop()
+                self.timeline.end("checkpoints")
             return "stopped", str(stop)
 
     def _must_leave(self) -> bool:
@@ -134,10 +144,15 @@ class Trainer:
             if isinstance(error, FailedElsewhere) and error.error_type != type_name(GaveUp):
                 raise
             self.waiter.agree()
+            self.timeline.end("data")
             self.stream.position = position
             self.stream.go_to(place)
             return None
         self.in_hand = []
+        actions = [event.action for event in report.events]
+        self.timeline.attempt(report.step, report.applied, actions, self.ranks.pace.take_longest_read())
+        if report.step % self._snapshot_steps == 0:
+            self.timeline.write()
         self.time_limit.note_step(time.perf_counter() - started)
         self.supervisor.slow = False  # only now, since the first step may compile
         for message in self.engine.mail.take():
@@ -158,7 +173,9 @@ class Trainer:
     def _next_batch(self) -> Batch:
         if not self.waiter.gave_up:
             with suppress(GaveUp):
+                started = time.perf_counter()
                 batch, loaded = self.stream.next()
+                self.ranks.pace.has_read(time.perf_counter() - started)
                 self.in_hand += loaded.indices
                 batch.suspect = self.asserts.checks(self.step)
                 self.bad_data.note(loaded)
@@ -193,6 +210,7 @@ class Trainer:
                         self.checkpoints.save(score)
                         self.asserts.after_checkpoint(self.step)
                 self._follow_events()
+            self.timeline.end("checkpoints")
 
     def _validate(self) -> float | None:
         """The score, which early stopping and the schedule then know."""
@@ -200,6 +218,7 @@ class Trainer:
             self.selection.scores[self.step] = score
             for schedule in self.schedules:
                 schedule.validated()
+        self.timeline.end("validation")
         return score
 
     def _follow_events(self, events: tuple[Event, ...] = (), stopped: bool = False) -> bool:
@@ -213,6 +232,7 @@ class Trainer:
                 self._pass_on()
                 if self.checkpoints.is_writer:
                     self.checkpoints.store.rewind(self.step)
+            self.timeline.go_back(self.step)
         return rewound
 
     def _pass_on(self, events: tuple[Event, ...] = ()) -> None:
@@ -232,6 +252,7 @@ class Trainer:
     def _finish(self) -> bool:
         """Validate, test and export the probed weights; False if a signal came first."""
         scores = self.evaluator.validate()
+        self.timeline.end("validation")
         if scores.broken:
             failed, (_, why) = len(scores.left_out), scores.left_out[0]
             text = f"validation fails on {failed} of {failed + scores.counted} samples ({why})"
@@ -245,6 +266,7 @@ class Trainer:
             self.checkpoints.store.trust_all()
             best = self.checkpoints.store.best()
         self.best_step, self.best_score = self.ranks.share((best.step, best.score) if best else (None, None))
+        self.timeline.end("checkpoints")
         if self.recipe.test_data is not None or self.recipe.results:
             if earlier := self.best_step not in (None, self.step):
                 contents.restore(self.engine, best)
@@ -254,11 +276,14 @@ class Trainer:
                 self.evaluator.write_results()
             if earlier:
                 contents.restore(self.engine, last)
+            self.timeline.end("validation")
         if not self.interrupted:
             self.checkpoints.export(last, best)
+            self.timeline.end("checkpoints")
         return not self.interrupted
 
     def close(self) -> None:
+        self.timeline.write()
         self.progress.close()
         self.stream.close()
         self.checkpoints.store.close()

@@ -103,3 +103,4 @@ class Job:
     drill: Callable[..., Recipe] | None = None  # adds faults, given the last step and a way to read the present one
     build_scheduler: Callable[..., Any] | None = None  # None for a built-in schedule
     started: float = field(default_factory=time.time)  # when the command did
+    queued_s: float = 0.0  # since then, behind earlier jobs of a sweep

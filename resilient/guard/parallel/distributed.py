@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,8 +15,10 @@ from resilient.guard.diagnosis.compiled_trials import checked_then_compiled
 from resilient.guard.diagnosis.trials import Outcome, RunTrial, Trial
 from resilient.guard.parallel.base import BaseStrategy
 from resilient.guard.parallel.collectives.lockstep import Coupling, Lockstep
+from resilient.guard.parallel.pace import BETWEEN
 from resilient.guard.parallel.strategy import OwnForward
 from resilient.guard.state.objective import Objective
+from resilient.guard.step.update import Update
 from resilient.guard.step.vote import MAX_TERMS, ON_DEVICE, WIDTH, Flags, Vote
 
 
@@ -34,9 +36,10 @@ class Distributed(BaseStrategy):
         self._lockstep.begin(self._couplings.get(objective), uneven)
 
     def _table(self, own_gradient: torch.Tensor, flags: Flags, more: Sequence[float]) -> tuple[torch.Tensor, list[str]]:
-        """A ballot for each rank, the terms, and `more` numbers. Others' ballots are zeros, for a SUM."""
+        """A ballot for each rank, the terms, the ranks' times and `more` numbers. Others' are zeros, for a SUM."""
         on_device, on_host, names = self._local.measurements(own_gradient)
         row, terms_at = self.ranks.rank * WIDTH, self.ranks.size * WIDTH
+        more = [*self.ranks.pace.arrive(), *more]
         numbers, lockstep = np.zeros(terms_at + MAX_TERMS + len(more), np.float32), self._lockstep
         numbers[row + ON_DEVICE : row + WIDTH] = [*on_host, *flags, lockstep.heard, lockstep.out_of_step]
         numbers[terms_at + MAX_TERMS :] = more
@@ -50,6 +53,7 @@ class Distributed(BaseStrategy):
     def _read(self, numbers: list[float], names: list[str], reduced_norm: float) -> Vote:
         """`numbers` is the table, summed over the ranks."""
         terms_at = self.ranks.size * WIDTH
+        self.ranks.pace.read(numbers, terms_at + MAX_TERMS)
         vote = self._count(numbers[:terms_at], reduced_norm, dict(zip(names, numbers[terms_at:])))
         vote.largest_gradient = math.sqrt(max(vote.column("own_gradient"))) * vote.correction / vote.loss_scale
         self._lockstep.end()
@@ -58,6 +62,11 @@ class Distributed(BaseStrategy):
         if heard or (known is None and any(ballot.share and not ballot.raised for ballot in vote.ballots)):
             self._couplings[objective] = Coupling(max(int(heard), known or 0))
         return vote
+
+    def update(self, objective: Objective, apply: Callable[[], Update]) -> Update:
+        update = apply()
+        self.ranks.pace.enter(BETWEEN)
+        return update
 
     def own_outcome(self, vote: Vote) -> Outcome:
         spreads = self.is_coupled(self._local.objective) or self._weights.sharded

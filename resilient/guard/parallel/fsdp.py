@@ -19,6 +19,7 @@ from resilient.guard.diagnosis.trials import Outcome, RunTrial, Trial
 from resilient.guard.parallel.base import copy_from
 from resilient.guard.parallel.collectives.lockstep import Lockstep
 from resilient.guard.parallel.distributed import Distributed
+from resilient.guard.parallel.pace import BETWEEN
 from resilient.guard.parallel.ranks import Ranks
 from resilient.guard.parallel.shards import is_sharded, local
 from resilient.guard.parallel.strategy import Damage, TrustedTensor
@@ -106,11 +107,12 @@ class FullyShardedDataParallel(Distributed):
     def update(self, objective: Objective, apply: Callable[[], Update]) -> Update:
         """Muon gathers each matrix, so a rank whose step is cut short must still complete the others' collectives."""
         if objective in self._silent_updates:
-            return apply()
+            return super().update(objective, apply)
         update, called = self._lockstep.run_update(apply)
         if not any(self.ranks.gather(called or bool(update.failure))):
             self._silent_updates.add(objective)
         self._lockstep.end()
+        self.ranks.pace.enter(BETWEEN)
         return update
 
     @contextmanager

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from resilient.common import torch_errors
+from resilient.guard.parallel.pace import Pace
 from resilient.guard.torch_internals.names import (
     broadcast_coalesced,
     live_groups,
@@ -58,6 +59,7 @@ class Ranks:
         self.collectives_entered = 0  # a rank that has stalled has entered fewer collectives than those waiting for it
         self.heartbeats = 0  # signs of life between collectives
         self.patient = False  # waiting for the disk, or for ranks that may be busy with experiments
+        self.pace = Pace(self.device, self.rank, self.size)
         if self.size > 1 and sys.platform == "linux":
             _stop_gloo_preempting()
 

@@ -197,7 +197,8 @@ class Units:
             with without_dispatch_modes() if self._in_a_trial else nullcontext():
                 if self._in_a_trial and not gathers:
                     self.own.take(parameters, arguments[0])
-                return real(parameters, *arguments, **options)
+                with self._ranks.pace.blocked():
+                    return real(parameters, *arguments, **options)
         finally:
             self.request = None
 

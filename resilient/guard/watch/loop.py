@@ -23,6 +23,7 @@ from resilient.guard.diagnosis.origin.record import users_caller
 from resilient.guard.insight.inspector import Outside
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.parallel.inquiry import warn_of_deadlocks
+from resilient.guard.parallel.pace import BETWEEN, COMPUTING, WAITING
 from resilient.guard.parallel.ranks import Ranks
 from resilient.guard.parallel.shards import is_sharded, local
 from resilient.guard.recovery.lost_device import Evidence, LostDevice, Suspect
@@ -59,6 +60,8 @@ class Log(Protocol):
 
     folder: Path | None
     last_attempt: int  # of an earlier run in that folder
+
+    def before_step(self) -> None: ...
 
     def add(self, report: Report) -> None: ...
 
@@ -225,11 +228,14 @@ class WatchedLoop:
             return
         watcher = self.watcher
         if torch.is_grad_enabled():
+            if not self._recording.calls:
+                self._journal.before_step()
             if watcher and module.training and self._update_is_overdue():
                 with self._busy():
                     watcher.after_many_passes()
             self._recording.add(call._replace(rng_state=self._draws.before_pass(), caller=users_caller()))
         if watcher:
+            watcher.ranks.pace.enter(COMPUTING)
             watcher.tracing.before_forward()
             watcher.sampling.before_forward(call)
 
@@ -253,8 +259,13 @@ class WatchedLoop:
         self._recording.before_backward(self._compiled_calls.count)
         if self.watcher:
             self.watcher.sampling.before_backward(loss)
+            self.watcher.ranks.pace.enter(WAITING, micro_batches=1)  # DDP's backward ends with the slowest rank's
         if type(loss) is torch.Tensor and loss.numel() == 1:
             self._recording.add_loss(loss)
+
+    def after_backward(self) -> None:
+        if self.watcher and self.watcher.ranks.pace.timed and not self._is_busy and current_graph_task() == -1:
+            self.watcher.ranks.pace.enter(BETWEEN)
 
     def after_loading(self, *_: object) -> None:
         """No rollback may undo it."""
@@ -285,6 +296,8 @@ def _follow_backward(patch: patches.Patch) -> None:
             for loop in _LOOPS:
                 loop.before_backward(loss)
             real(loss, *arguments, **options)
+            for loop in _LOOPS:
+                loop.after_backward()
 
         return never_compiled(backward)
 

@@ -22,6 +22,7 @@ from resilient.guard.health.sizes import SizeChecks
 from resilient.guard.health.soundness import Soundness
 from resilient.guard.insight.inspector import Inspector, Outside
 from resilient.guard.options import RecoveryOptions
+from resilient.guard.parallel.pace import BETWEEN
 from resilient.guard.recovery import explanations, policy
 from resilient.guard.recovery.history import History
 from resilient.guard.recovery.interventions import Interventions
@@ -85,6 +86,7 @@ class Watcher:
         """`buffers` has a copy from before the present forward passes. `on_report` hears of each attempt."""
         self.state, self.ranks, self.act, weights = state, keeper.ranks, act, state.weights
         self.events = EventLog(folder, self.ranks.first, clock=lambda: (state.counters.attempt, state.step))
+        self.ranks.pace.warn_in(self.events)
         self._keeper, self._buffers, self._recording = keeper, buffers, recording
         self._options, self._on_report, self._key = options, on_report, self.ranks.unique_key()
         self._history = history = History(state, keeper, options, folder, Hooks())
@@ -192,6 +194,7 @@ class Watcher:
         else:
             self.sampling.begin_attempt()
         self._on_report(report)
+        self.ranks.pace.enter(BETWEEN)
 
     def _is_sound(self, proposal: Proposal) -> bool:
         squares, buffers_are_finite = self._vote(proposal)
@@ -234,9 +237,13 @@ class Watcher:
             table[ranks.rank], table[ranks.size : -1] = own[0], own[1:]
             if not self.started:
                 table[-1:].fill_(1)
+            if times := ranks.pace.arrive():
+                table = torch.cat([table, torch.tensor(times).to(table, non_blocking=True)])
             ranks.wait(ranks.start_sum(table).wait)
         numbers = table.tolist()
-        squares, (buffers, losses, *restarts) = numbers[: ranks.size], numbers[ranks.size :]
+        if ranks.size > 1:
+            ranks.pace.read(numbers, ranks.size + 3)
+        squares, (buffers, losses, *restarts) = numbers[: ranks.size], numbers[ranks.size : ranks.size + 3]
         self._loss = losses / ranks.size if math.isfinite(losses) else None
         self.started &= not any(restarts)
         return squares, math.isfinite(buffers)

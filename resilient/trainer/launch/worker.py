@@ -23,6 +23,7 @@ from resilient.common import run_folder, torch_errors
 from resilient.common.ownership import holds_final_weights, remove_own, replace_own
 from resilient.common.run_folder import write_summary
 from resilient.common.storage import RowLog, optional_write
+from resilient.common.timeline import end_in_a_restart
 from resilient.errors import InputError, TrainingStopped
 from resilient.guard.events import Event
 from resilient.guard.exceptions import FailedElsewhere, as_first_raised, describe, is_out_of_memory, sticky_cause
@@ -219,6 +220,8 @@ class RankProcess:
         """Write the summary and the report, and say where things are."""
         if self._earlier_run:
             self._take_over()
+        if not self.trainer:
+            end_in_a_restart(self.job.folder, max(files.steps_in(self.job.folder), default=0), self.job.started)
         summary = conclude(self.job.folder, status, reason, self.size, self.trainer)
         if self.tracker:
             self.tracker.close(summary, tracker_wait_s)

@@ -19,7 +19,7 @@ class Background:
 
     def __init__(self, name: str, connect: Callable[[], bool]) -> None:
         """`connect` runs on the thread first. If it raises or returns False, no job is run."""
-        self._name = name
+        self._name, self.is_starting = name, True
         self._queue: queue.Queue[Callable[[], object] | None] = queue.Queue(BACKLOG)
         self._thread = threading.Thread(target=self._work, args=(connect,), name=self._name, daemon=True)
         self._thread.start()
@@ -31,6 +31,8 @@ class Background:
         except Exception as error:
             log.warning("%s could not start (%s); training goes on without it", self._name, describe(error))
             return
+        finally:
+            self.is_starting = False
         complained = False
         while job := self._queue.get():
             try:

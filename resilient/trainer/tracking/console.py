@@ -87,6 +87,14 @@ def _best(summary: Mapping[str, Any]) -> str | None:
     return f"step {summary['best_step']}, with the {extreme} val/{summary['select_by']}, {summary['best_score']:.4g}"
 
 
+def _goodput(summary: Mapping[str, Any]) -> str | None:
+    if "goodput" not in summary:
+        return None
+    seconds = summary["seconds"]
+    lost = ", ".join(f"{part} {spent:,.1f} s" for part, spent in seconds.items() if part != "steps" and spent >= 0.05)
+    return f"{summary['goodput']:.0%} of {sum(seconds.values()):,.1f} s" + f" ({lost})" * bool(lost)
+
+
 def closing_lines(folder: Path, summary: Mapping[str, Any]) -> list[str]:
     counts = ", ".join(f"{count} {action}" for action, count in summary["interventions"].items()) or "none"
     lines = [f"{summary['status'].capitalize()} at step {summary['step']}, after {summary['attempts']} attempts."]
@@ -95,6 +103,7 @@ def closing_lines(folder: Path, summary: Mapping[str, Any]) -> list[str]:
         "metrics": format_metrics(summary["metrics"]),
         "best": _best(summary),
         "interventions": counts,
+        "goodput": _goodput(summary),
         "quarantine": summary.get("quarantined") and f"{summary['quarantined']} in {folder / 'quarantine.tsv'}",
         "audio": next(iter(sorted(folder.glob("media/*.wav"))), None),
         "plot": next(iter(sorted(folder.glob("media/*.png"))), None),

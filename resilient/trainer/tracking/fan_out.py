@@ -31,6 +31,10 @@ class Tracker:
         """Those of `log_with`, which need an Accelerator."""
         self._trackers += [OtherTracker(name, self._folder, self._settings.plain()) for name in self._other_names]
 
+    def is_starting(self) -> bool:
+        """A tracker's imports hold the GIL for seconds, which slows this rank."""
+        return any(tracker.thread.is_starting for tracker in self._trackers)
+
     def row(self, row: Mapping[str, Any]) -> None:
         for tracker in self._trackers:
             tracker.row(row)

@@ -157,8 +157,9 @@ class WandbTracker:
         def finish() -> None:
             with suppress(Exception):
                 ending = {"status": summary.get("status"), "attempts": self._attempt}
-                warnings = {"warnings": summary["warnings"]} if "warnings" in summary else {}
-                self._run.summary.update({**summary.get("metrics", {}), **ending, **warnings})
+                known = {key: summary[key] for key in ("warnings", "goodput") if key in summary}
+                seconds = {f"seconds/{part}": spent for part, spent in summary.get("seconds", {}).items()}
+                self._run.summary.update({**summary.get("metrics", {}), **ending, **known, **seconds})
             self._run.finish(exit_code=int(summary.get("status") != "finished"))
 
         self.thread.later(self._send_table)

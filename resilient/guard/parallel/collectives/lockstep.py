@@ -20,6 +20,7 @@ from resilient.guard.exceptions import describe
 from resilient.guard.parallel.collectives.calls import POINT_TO_POINT, Call, Form, form_of, imitate
 from resilient.guard.parallel.collectives.interceptor import CollectiveInterceptor
 from resilient.guard.parallel.collectives.zero_filler import END, CallList, Publisher
+from resilient.guard.parallel.pace import BETWEEN, COMPUTING, WAITING
 from resilient.guard.parallel.ranks import Ranks, raise_if_peer_lost
 from resilient.guard.step.batches import MicroBatch
 from resilient.guard.step.forward_backward import ForwardBackward
@@ -116,8 +117,10 @@ class Lockstep:
         elif self._calls and self._might_not_match(micro_batch) and was_sound:
             local.failed(self._break_off(SENT_ZEROS))
         self._as_usual &= micro_batch.filled == 1 and micro_batch.plan.splits == 1
+        self._ranks.pace.enter(COMPUTING, micro_batch.batch.filled)
         with self._in_a_window:
             local.run(micro_batch, before_last)
+        self._ranks.pace.enter(BETWEEN if local.micro_batches < local.accumulation else WAITING)
         if not (self._coupled or self.heard) and was_sound and (local.error or not micro_batch.filled):
             self._ranks.wait(self._ranks.store.set, f"{self._key}/{self._windows}/absent", "1")
         if local.error and was_sound:
