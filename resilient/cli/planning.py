@@ -10,14 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from resilient.cli import factory, own_code
 from resilient.cli.faults import Faults, inject
 from resilient.cli.metadata import check_metadata
 from resilient.cli.run_names import default_folder, unfinished_runs_of_format_1
 from resilient.cli.sweeps import direction_of
-from resilient.cli.yaml_limits import check_yaml
 from resilient.common import run_folder
 from resilient.common.ownership import check_run_folder, numbered
 from resilient.common.schema import parse
@@ -54,8 +51,7 @@ def _holds_another_trial(folder: Path, settings: Settings) -> bool:
     """A search that is run again draws other values under the same numbers."""
     if not (path := folder / "config.yaml").is_file():
         return False
-    check_yaml(path)
-    return yaml.safe_load(path.read_bytes()) != replace(settings, run_dir=str(folder)).plain()
+    return run_folder.read_plain_file(path).decode(errors="replace") != replace(settings, run_dir=str(folder)).as_yaml()
 
 
 def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:

@@ -75,7 +75,7 @@ def score_of(ending: Ending, hydra: Any) -> float | None:
 
 
 class ReportingLauncher:
-    """Stands between a sweeper and its launcher. It says which jobs have failed, and adds their exit codes to `codes`."""
+    """Stands between a sweeper and its launcher. It says which jobs have failed, and adds to `codes`."""
 
     def __init__(self, launcher: Any, hydra: Any, codes: list[int]) -> None:
         self._launcher, self._codes, self._direction = launcher, codes, direction_of(hydra)

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from resilient.common.schema import above, at_least, between
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.state.ema import EMA_DECAY
@@ -89,6 +91,9 @@ class Settings:
 
     def plain(self) -> dict[str, Any]:
         return asdict(self)
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.plain(), sort_keys=False)
 
 
 @dataclass(frozen=True)

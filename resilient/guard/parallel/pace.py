@@ -27,6 +27,7 @@ BLOCK, FEWEST_BLOCKS, MOST_BLOCKS = 8, 5, 10  # a block evens out a loader whose
 ALL_TIMED, THEN_EVERY = BLOCK * MOST_BLOCKS + 2, 7  # windows; a prime, so as not to follow a period of the loop's
 LEAST_SHARE, LEAST_S = 0.2, 0.005  # of a usual rank's work, and in seconds, that a slow rank must add in every block
 LEAST_ERRORS = 6.0  # standard errors of that
+NEVER_S = 1e9  # for a micro-batch on a rank that has had none, and so is no measure for the others
 NOTHING = nullcontext()
 ADVICE = {
     "reads": "Look at its storage and its loader's workers.",
@@ -169,7 +170,7 @@ def _usual(seconds: np.ndarray) -> np.ndarray:
 
 def _excess(seconds: np.ndarray, micro_batches: np.ndarray) -> np.ndarray:
     """A rank with more micro-batches than the others may take that much longer."""
-    each = seconds / np.maximum(micro_batches, 1)
+    each = np.divide(seconds, micro_batches, out=np.full_like(seconds, NEVER_S), where=micro_batches > 0)
     return seconds - np.maximum(_usual(seconds), _usual(each) * micro_batches)
 
 

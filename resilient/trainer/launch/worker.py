@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import psutil
 import torch
 import torch.distributed as dist
-import yaml
 
 from resilient.common import run_folder, torch_errors
 from resilient.common.ownership import holds_final_weights, remove_own, replace_own
@@ -173,7 +172,7 @@ class RankProcess:
         if holds_final_weights(folder / "final"):
             run_folder.set_aside(folder / "final", "replaced")
         with optional_write(folder / "config.yaml"):
-            replace_own(folder / "config.yaml", yaml.safe_dump(self.job.settings.plain(), sort_keys=False))
+            replace_own(folder / "config.yaml", self.job.settings.as_yaml())
 
     def _connect(self, store: dist.Store) -> Ranks:
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
