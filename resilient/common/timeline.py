@@ -1,16 +1,17 @@
 """Where a run's wall time went: time.jsonl, and the goodput that follows from it.
 
 A row holds the seconds since the row before, by part, and the step that the run is then at. So a kill loses only the
-open row, and a step that is undone later is moved from `steps` to whatever undid it when the file is read.
+open row, and the time of a step that is undone later goes to whatever undid it when the file is read.
 """
 
 from __future__ import annotations
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from resilient.common.ownership import is_foreign, optional_log, remove_own
 from resilient.common.storage import RowLog, read_rows
@@ -137,35 +138,41 @@ def _is_sound(row: Mapping[str, Any]) -> bool:
     return all(isinstance(number, (int, float)) and 0 <= number < LONGEST_S for number in numbers)
 
 
+class Stretch(NamedTuple):
+    """Steps that nothing has undone so far."""
+
+    first: float  # the step before them
+    last: float
+    steps_s: float
+    data_s: float
+
+
 def add_up(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     """The seconds of each part that the rows know of. A damaged row is passed over."""
-    totals: dict[str, float] = {}
-    kept: list[tuple[float, float, float]] = []  # the step before, the step after, and the seconds in between
+    totals: dict[str, float] = defaultdict(float)
+    kept: list[Stretch] = []
     at = 0
     for row in filter(_is_sound, rows):
-        step, seconds = row["step"], dict(row["seconds"])
+        step, seconds = row["step"], row["seconds"]
         if step < at:
-            undone_by = "restarts" if row.get("undone_by") == "restarts" else "rollbacks"
-            seconds[undone_by] = seconds.get(undone_by, 0.0) + _cut(kept, step)
-        if spent := seconds.get("steps"):
-            kept.append((min(at, step), step, spent))
+            totals["restarts" if row.get("undone_by") == "restarts" else "rollbacks"] += _cut(kept, step)
+        kept.append(Stretch(min(at, step), step, seconds.get("steps", 0.0), seconds.get("data", 0.0)))
         for part, spent in seconds.items():
-            totals[part] = totals.get(part, 0.0) + spent
+            totals[part] += spent
         at = step
-    if totals:
-        totals["steps"] = sum(spent for _, _, spent in kept)
-    return {part: totals[part] for part in PARTS if part in totals}
+    standing = {"steps": sum(own.steps_s for own in kept), "data": sum(own.data_s for own in kept)}
+    return {part: standing.get(part, totals[part]) for part in PARTS if part in totals}
 
 
-def _cut(kept: list[tuple[float, float, float]], step: float) -> float:
+def _cut(kept: list[Stretch], step: float) -> float:
     """Take out what lies after `step`, and return its seconds."""
     undone = 0.0
-    while kept and kept[-1][1] > step:
-        first, last, spent = kept.pop()
-        if first < step:
-            kept.append((first, step, share := spent * (step - first) / (last - first)))
-            spent -= share
-        undone += spent
+    while kept and kept[-1].last > step:
+        first, last, steps_s, data_s = kept.pop()
+        share = (step - first) / (last - first) if first < step else 0.0
+        if share:
+            kept.append(Stretch(first, step, share * steps_s, share * data_s))
+        undone += (1 - share) * (steps_s + data_s)
     return undone
 
 
@@ -175,4 +182,4 @@ def time_spent(path: Path | None) -> dict[str, Any]:
     if not (total := sum(seconds.values())):
         return {}
     rounded = {part: round(spent, 3) for part, spent in seconds.items()}
-    return {"goodput": round(seconds["steps"] / total, 4), "seconds": rounded}
+    return {"goodput": round(seconds.get("steps", 0.0) / total, 4), "seconds": rounded}

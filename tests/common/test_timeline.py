@@ -48,12 +48,12 @@ def begun(folder, step=0, job_started=0.0):
 
 
 def test_a_restart_costs_the_gap_and_the_steps_done_again_though_the_rank_left_no_last_word(tmp_path, clock):
-    train(begun(tmp_path), clock, range(1, 101))
+    train(begun(tmp_path), clock, range(1, 101), data=0.125)
     clock.now += 3
     train(line := begun(tmp_path, 60), clock, range(61, 121))
     line.write()
-    assert time_spent(tmp_path / "time.jsonl")["goodput"] == round(15 / 23, 4)
-    assert seconds(tmp_path) == {"steps": 15, "restarts": 8}
+    assert time_spent(tmp_path / "time.jsonl")["goodput"] == round(15 / 35.5, 4)
+    assert seconds(tmp_path) == {"steps": 15, "data": 7.5, "restarts": 13}
 
 
 def test_the_time_while_no_job_ran_is_left_out_and_the_next_jobs_start_is_not(tmp_path, clock):

@@ -26,7 +26,7 @@ def test_the_parts_hold_the_known_delays_across_a_killed_first_rank_a_rollback_a
     wall, summary = first_job + time.time() - started, run.summary
     seconds, again = summary["seconds"], summary["attempts"] - 50
     assert "restart" in run.actions() and seconds["restarts"] > 0
-    assert seconds["steps"] + seconds["data"] >= 50 * (STEP_S + READ_S) and seconds["data"] >= 40 * READ_S
+    assert seconds["steps"] + seconds["data"] >= 50 * (STEP_S + READ_S) and seconds["data"] >= 30 * READ_S
     assert seconds["validation"] >= 3 * VALIDATE_S and seconds["checkpoints"] > 0
     assert seconds["restarts"] + seconds["rollbacks"] + seconds["retries"] >= again * STEP_S > 0
     assert sum(seconds.values()) < wall

@@ -27,6 +27,7 @@ BLOCK, FEWEST_BLOCKS, MOST_BLOCKS = 8, 5, 10  # a block evens out a loader whose
 ALL_TIMED, THEN_EVERY = BLOCK * MOST_BLOCKS + 2, 7  # windows; a prime, so as not to follow a period of the loop's
 LEAST_SHARE, LEAST_S = 0.2, 0.005  # of a usual rank's work, and in seconds, that a slow rank must add in every block
 LEAST_ERRORS = 6.0  # standard errors of that
+SHARED_CORES = 2.0  # on the CPU, a rank takes up to so many times as long while another process shares its core
 NEVER_S = 1e9  # for a micro-batch on a rank that has had none, and so is no measure for the others
 NOTHING = nullcontext()
 ADVICE = {
@@ -139,7 +140,8 @@ class Pace:
         self._blocks.append(np.mean(self._block, axis=0).reshape(FIELDS, self._size))
         self._block = []
         if len(self._blocks) >= FEWEST_BLOCKS and (events := self._events()):
-            for verb, late in slow_ranks(np.stack(self._blocks, axis=1), self.knows_reading).items():
+            leeway = 1.0 if self._module else SHARED_CORES
+            for verb, late in slow_ranks(np.stack(self._blocks, axis=1), self.knows_reading, leeway).items():
                 events.warn(f"a rank {verb} slowly", self._message(verb, late), update=True)
 
     def _message(self, verb: str, late: dict[int, float]) -> str:
@@ -150,15 +152,15 @@ class Pace:
         return f"{who} {delay}{where} {ADVICE[verb]}"
 
 
-def slow_ranks(times: np.ndarray, knows_reading: bool) -> dict[str, dict[int, float]]:
+def slow_ranks(times: np.ndarray, knows_reading: bool, leeway: float) -> dict[str, dict[int, float]]:
     """`times` is by field, block and rank. Gives the seconds that each slow rank adds, under "reads" or "computes"."""
     reading, computing, work, micro_batches = times
     least = max(LEAST_S, LEAST_SHARE * float(np.min(_usual(work))))
-    reads = _excess(reading, micro_batches)
+    reads = _excess(reading, micro_batches, leeway)
     if not knows_reading:
         reads[:, 0] = 0  # the first rank logs and saves there
     # A collective inside the passes makes a quick rank seem to compute for long, but never to work longer in all.
-    computes = np.minimum(_excess(computing, micro_batches), _excess(work, micro_batches))
+    computes = np.minimum(_excess(computing, micro_batches, leeway), _excess(work, micro_batches, 1.0))
     found = {"reads": _steadily(reads, least), "computes": _steadily(computes, least)}
     return {verb: late for verb, late in found.items() if late}
 
@@ -168,10 +170,11 @@ def _usual(seconds: np.ndarray) -> np.ndarray:
     return np.quantile(seconds, 0.5, axis=1, method="lower", keepdims=True)
 
 
-def _excess(seconds: np.ndarray, micro_batches: np.ndarray) -> np.ndarray:
-    """A rank with more micro-batches than the others may take that much longer."""
+def _excess(seconds: np.ndarray, micro_batches: np.ndarray, leeway: float) -> np.ndarray:
+    """Zero within `leeway` times the usual. A rank with more micro-batches may take that much longer."""
     each = np.divide(seconds, micro_batches, out=np.full_like(seconds, NEVER_S), where=micro_batches > 0)
-    return seconds - np.maximum(_usual(seconds), _usual(each) * micro_batches)
+    expected = np.maximum(_usual(seconds), _usual(each) * micro_batches)
+    return np.where(seconds > leeway * expected, seconds - expected, 0.0)
 
 
 def _steadily(excess: np.ndarray, least: float) -> dict[int, float]:

@@ -23,8 +23,9 @@ def times(reading, computing, micro_batches=None, between=0.0, noise=0.0, seed=0
     return np.stack([reading, computing, reading + computing + between, counts])
 
 
-def named(*arguments, knows_reading=True, **options):
-    return {verb: list(late) for verb, late in slow_ranks(times(*arguments, **options), knows_reading).items()}
+def named(*arguments, knows_reading=True, leeway=1.0, **options):
+    found = slow_ranks(times(*arguments, **options), knows_reading, leeway)
+    return {verb: list(late) for verb, late in found.items()}
 
 
 def test_it_says_which_ranks_read_and_which_compute_slowly():
@@ -36,6 +37,7 @@ def test_it_says_which_ranks_read_and_which_compute_slowly():
 
 def test_a_small_difference_is_not_worth_a_warning():
     assert named([0, 0], [1.0, 1.1]) == named([0, 0.004], [0.001, 0.004]) == {}
+    assert named([0.1, 0.19], [0.1, 0.19], leeway=pace.SHARED_CORES) == {}
 
 
 def test_a_rank_may_take_longer_for_one_more_micro_batch_but_not_for_one_fewer():
@@ -87,7 +89,7 @@ def warnings_of(way, slow, folder):
     pace.time = types.SimpleNamespace(perf_counter=lambda: clock.now)
 
     def turn(what):
-        clock.now += 0.05 * (1 + (is_slow and what == slow))
+        clock.now += 0.05 * (1 + 2 * (is_slow and what == slow))
 
     model = Net()
     model.head.register_forward_pre_hook(lambda *_: turn("computes"))
@@ -113,4 +115,4 @@ def in_each_way(folder):
 
 def test_the_slow_rank_is_named_under_ddp_fsdp_and_watch(tmp_path):
     for slow, text in on_ranks(2, in_each_way, tmp_path)[0]:
-        assert f"Rank 1 {slow} slowly: 50 ms more in each step" in text and text.count("slowly:") == 1
+        assert f"Rank 1 {slow} slowly: 100 ms more in each step" in text and text.count("slowly:") == 1

@@ -79,6 +79,11 @@ def test_without_a_login_one_offline_run_holds_every_row_across_a_rollback_and_a
     keys = {key.partition(".")[0] for row in rows for key in row}
     assert keys >= {"mel", "voice", "words", "interventions", "val/loss", "vitals/gradient_max"}
     assert keys >= {f"train/{name}" for name in ("grad_norm", "clip_limit", "loss_scale", "samples_per_second")}
+    files = sorted(run.folder.glob("wandb/offline-*/*.wandb"))
+    updates = [item for record in records(files[-1]) for item in record.summary.update]
+    ending = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in updates}
+    assert 0 < ending["goodput"] == run.summary["goodput"] < 1
+    assert ending["seconds/rollbacks"] == run.summary["seconds"]["rollbacks"] > 0
 
 
 def test_a_sweep_on_two_ranks_gives_each_job_a_folder_and_a_run(tmp_path, env):
