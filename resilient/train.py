@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,8 @@ def _train(started: float, arguments: list[str], settings: Settings, hydra: Any)
     if read_summary(folder).get("status") == "finished" and not is_foreign(folder / "summary.json"):
         log.info("%s has finished, and is left as it is. To train on, give it as resume_from_checkpoint.", folder)
         return Ending(0, folder)
-    started = called if sweep and not runs_here(hydra) else started
+    submitted = sweep and not runs_here(hydra)
+    started = called if submitted else started
     job = replace(plan(settings, folder, started), queued_s=called - started if sweep else 0.0)
     if external:
         from resilient.guard.parallel.hangs import exit_now
@@ -48,7 +50,7 @@ def _train(started: float, arguments: list[str], settings: Settings, hydra: Any)
     from resilient.cli.requeueing import saving_before_a_requeue
     from resilient.trainer.launch.start import launch
 
-    with saving_before_a_requeue():
+    with saving_before_a_requeue() if submitted else nullcontext():
         return Ending(launch(job), folder)
 
 

@@ -23,6 +23,7 @@ def best(folder):
     return yaml.safe_load((folder / "runs/optimization_results.yaml").read_text())
 
 
+@pytest.mark.slow
 def test_optuna_gets_each_best_score_and_a_second_search_takes_no_score_from_the_first(tmp_path):
     run = sweep(tmp_path, *OPTUNA, "runner.learning_rate=interval(0.001,0.1)")
     assert "Best parameters" in run.train("hydra.sweeper.n_trials=2", "--multirun")
@@ -34,6 +35,7 @@ def test_optuna_gets_each_best_score_and_a_second_search_takes_no_score_from_the
     assert best(tmp_path)["best_value"] == summaries(run)["0-2"]["best_score"] != scores["0"]
 
 
+@pytest.mark.slow
 def test_a_search_for_the_worst_run_is_refused(tmp_path):
     run = sweep(tmp_path, *OPTUNA, "seed=choice(1,2)", "hydra.sweeper.direction=maximize")
     output = run.train("--multirun", code=2)
@@ -46,6 +48,7 @@ def test_a_trial_that_stops_gets_the_worst_score_and_the_search_goes_on(tmp_path
     assert "ended with exit code 3" in run.train("--multirun", code=3)
     assert sorted({summary["status"] for summary in summaries(run).values()}) == ["finished", "stopped"]
     assert len(summaries(run)) == 3 and best(tmp_path)["best_params"] == {"++recipe.broken": "none"}
+    assert best(tmp_path)["best_value"] in {summary["best_score"] for summary in summaries(run).values()}
 
 
 @pytest.mark.slow
