@@ -55,7 +55,7 @@ class Pace:
         self._read_s = self._longest_read_s = 0.0
         self._unsent: list[float] = []
         self._block: list[Sequence[float]] = []
-        self._blocks: deque[np.ndarray] = deque(maxlen=MOST_BLOCKS)
+        self._blocks: deque[list[float]] = deque(maxlen=MOST_BLOCKS)
         self._events: Callable[[], EventLog | None] = lambda: None
 
     def warn_in(self, events: EventLog) -> None:
@@ -137,11 +137,13 @@ class Pace:
         self._block.append(times)
         if len(self._block) < BLOCK:
             return
-        self._blocks.append(np.mean(self._block, axis=0).reshape(FIELDS, self._size))
+        self._blocks.append(means := [sum(own) / BLOCK for own in zip(*self._block)])
         self._block = []
-        if len(self._blocks) >= FEWEST_BLOCKS and (events := self._events()):
-            leeway = 1.0 if self._module else SHARED_CORES
-            for verb, late in slow_ranks(np.stack(self._blocks, axis=1), self.knows_reading, leeway).items():
+        reading, computing = means[: self._size], means[self._size : 2 * self._size]
+        ranks_differ = any(max(own) - min(own) >= LEAST_S for own in (reading, computing))
+        if ranks_differ and len(self._blocks) >= FEWEST_BLOCKS and (events := self._events()):
+            blocks = np.reshape(self._blocks, (-1, FIELDS, self._size)).swapaxes(0, 1)
+            for verb, late in slow_ranks(blocks, self.knows_reading, 1.0 if self._module else SHARED_CORES).items():
                 events.warn(f"a rank {verb} slowly", self._message(verb, late), update=True)
 
     def _message(self, verb: str, late: dict[int, float]) -> str:
