@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from resilient import InputError, TrainingStopped, protect
+from resilient.common.run_folder import read_summary
 from tests.support.hosts.cases import distance, on, on_all_ranks, rank, same_weights, world_size
 from tests.support.hosts.lightning_rig import Module, Wrecker, build, fit, loader, samples
 
@@ -266,6 +267,9 @@ def test_a_rollback_takes_the_whole_trainer_back(folder):
         wreckings, callbacks = len(wrecker.steps), [wrecker, *savers, pl.callbacks.TQDMProgressBar()]
         ours = fit(folder / name, Module(), loader(8), QUICK, callbacks=callbacks, **arguments)
         assert ours.logger.interventions == {"rollback": wreckings} or rank()
+        if not rank():
+            summary = read_summary(next((folder / name).rglob("_resilient")))
+            assert 0 < summary["goodput"] < 1 and min(summary["seconds"][part] for part in ("rollbacks", "loop")) > 0
         assert (ours.trainer.global_step, ours.trainer.current_epoch) == (12, 3)
         assert len(ours.model.kept) == len(stock.model.kept)
         for own, other in zip(ours.trainer.lr_scheduler_configs, stock.trainer.lr_scheduler_configs):
