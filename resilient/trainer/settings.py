@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from resilient.common.schema import above, at_least, between
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.state.ema import EMA_DECAY
@@ -94,6 +96,9 @@ class Settings:
     def plain(self) -> dict[str, Any]:
         return asdict(self)
 
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.plain(), sort_keys=False)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -107,3 +112,4 @@ class Job:
     drill: Callable[..., Recipe] | None = None  # adds faults, given the last step and a way to read the present one
     build_scheduler: Callable[..., Any] | None = None  # None for a built-in schedule
     started: float = field(default_factory=time.time)  # when the command did
+    queued_s: float = 0.0  # since then, behind earlier jobs of a sweep
