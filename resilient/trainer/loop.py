@@ -69,7 +69,6 @@ class Trainer:
         self.rows = RowLog(job.folder / "metrics.jsonl") if first else None
         self.timeline = Timeline(job.folder if first else None, OF_THE_TRAINER)
         self._job_started = min(self.ranks.gather(job.started + job.queued_s))
-        self._snapshot_steps = job.settings.recovery.snapshot_steps
         self.ranks.pace.knows_reading, self.ranks.pace.is_disturbed = True, tracker.is_starting
         self.checkpoints = CheckpointManager(
             job, recipe, engine, self.stream, self.metrics, self.stopping, grouping, self._must_leave, memory_files
@@ -103,7 +102,8 @@ class Trainer:
                 while not (self.stopping.is_over(self.step) or self.interrupted or self.waiter.agreed):
                     if report := self._attempt():
                         self._after_attempt(report)
-                        self.checkpoints.seal_snapshot()
+                        if self.checkpoints.seal_snapshot():
+                            self.timeline.end("checkpoints")
                 with self._slowly():
                     self.interrupted |= self.waiter.agree()
                     sound = self.engine.verify("loss" if self.interrupted else "final")
@@ -154,8 +154,6 @@ class Trainer:
         self.in_hand = []
         actions = [event.action for event in report.events]
         self.timeline.attempt(report.step, report.applied, actions, self.ranks.pace.take_longest_read())
-        if report.step % self._snapshot_steps == 0:
-            self.timeline.write()
         self.time_limit.note_step(time.perf_counter() - started)
         self.supervisor.slow = False  # only now, since the first step may compile
         for message in self.engine.mail.take():

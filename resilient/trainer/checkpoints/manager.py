@@ -212,19 +212,22 @@ class CheckpointManager:
         own |= {"metrics": dict(self.metrics), "selection": self._selection.state_dict()}
         return own | {"meaning": self._meaning, "grouping": self._grouping}
 
-    def seal_snapshot(self) -> None:
-        """Once all that is due at a step is done. If there is a snapshot of that step, a restart can begin from it."""
+    def seal_snapshot(self) -> bool:
+        """Once all that is due at a step is done. Whether it has a snapshot, from which a restart can now begin."""
         state = self.engine.state
         if self._snapshots is None or (now := (state.step, state.counters.rollbacks)) == self._sealed:
-            return
+            return False
         if now[1] != self._sealed[1]:
             self._lasting.rewind(state.step)
         self._sealed = now
-        if self.rewinder.has_snapshot(state.step):
-            own, snapshot = self._trainers_own(), next((s for s in self._snapshots.held if s.step == state.step), None)
-            held = snapshot and (snapshot, contents.capture(self.engine, snapshot, own))
-            shards = state.shards() if state.weights.sharded else {}
-            self._lasting.seal(held, shards, state.counters.attempt, self._started_at)
+        if not self.rewinder.has_snapshot(state.step):
+            return False
+        own, snapshot = self._trainers_own(), next((s for s in self._snapshots.held if s.step == state.step), None)
+        held = (snapshot, contents.capture(self.engine, snapshot, own)) if snapshot else None
+        self._lasting.seal(
+            held, state.shards() if state.weights.sharded else {}, state.counters.attempt, self._started_at
+        )
+        return True
 
     def close(self) -> None:
         """Not collective."""
