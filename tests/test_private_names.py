@@ -29,6 +29,7 @@ MARKED = ("internals.py", "accelerate.py", "deepspeed.py", "fabric.py", "torch_e
 ELSEWHERE = {  # the code also works where these are missing
     "trainer/sharding.py": {"_no_split_modules"},  # of transformers, which the trainer may not import
     "supervision/forkserver.py": {"_dynamo"},  # it is preloaded, by a process that has not imported torch yet
+    "supervision/scripts/forking.py": {"_dynamo"},
 }
 
 

@@ -21,7 +21,12 @@ STICKY = (
     "uncorrectable ecc error", "uncorrectable nvlink error",
 )  # fmt: skip
 LOST_PEER = ("connection closed by peer", "connection reset by peer", "broken pipe")
-MACHINE = ("DataLoader worker (pid", "CUDA error", "NCCL", "gloo", "Connection closed by peer", "Connection reset")
+COLLECTIVES = ("gloo", "NCCL", "Connection closed by peer", "Connection reset")
+MACHINE = ("DataLoader worker (pid", "CUDA error", *COLLECTIVES)
+MISUSE = (
+    "does not support", "not supported", "doesn't have", "invalid usage", "invalid argument", "invalid device ordinal",
+    "duplicate gpu", "address already in use",
+)  # fmt: skip
 
 
 def _has_any(text: str, phrases: Iterable[str]) -> bool:
@@ -58,6 +63,15 @@ def lost_a_peer(error: BaseException) -> bool:
 
 def is_cured_by_a_restart(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _has_any(str(error), MACHINE)
+
+
+def is_from_a_collective(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _has_any(str(error), COLLECTIVES)
+
+
+def is_misuse(error: BaseException) -> bool:
+    """Of an error of a device or a backend: the caller's mistake, which a restart would repeat."""
+    return _has_any(str(error).lower(), MISUSE)
 
 
 def is_about_shared_memory(error: BaseException | str) -> bool:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from resilient.common import agent_link
 from resilient.errors import InputError
 from resilient.integrations.protect_options import Options
 
@@ -36,8 +37,10 @@ def protect(
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"}
     if "transformers" in packages:
         from resilient.integrations.transformers.adapter import install
+        from resilient.integrations.transformers.resuming import resume_after_restarts
     elif packages & {"lightning", "pytorch_lightning"}:
         from resilient.integrations.lightning.adapter import install
+        from resilient.integrations.lightning.resuming import resume_after_restarts
     else:
         raise InputError(
             f"protect takes a transformers, TRL or Lightning Trainer, not a {type(trainer).__name__}; "
@@ -54,5 +57,7 @@ def protect(
         folder=folder,
     )
     install(trainer, options)
+    if agent_link.current() and not hasattr(trainer, "_resilient_options"):
+        resume_after_restarts(trainer)
     vars(trainer)["_resilient_options"] = options
     return trainer

@@ -72,7 +72,7 @@ def blame(
     return Blame("hung", behind, f"no progress{waited}{on_ranks(behind)}{where}", stack)
 
 
-def _last_collectives(notes: list[dict[str, Any]]) -> str:
+def last_collectives(notes: list[dict[str, Any]]) -> str:
     """Of the ranks that have noted theirs, as the end of a message."""
     calls = {rank: last_calls.LastCalls.from_json(note["calls"]) for rank, note in enumerate(notes) if "calls" in note}
     if not calls:
@@ -80,6 +80,13 @@ def _last_collectives(notes: list[dict[str, Any]]) -> str:
     mismatch = last_calls.have_parted(calls) or last_calls.is_deadlock(calls, len(notes))
     advice = f"\n{last_calls.advice(calls)}" if mismatch else ""
     return f"\nThe ranks' last collectives:{last_calls.table(calls)}{advice}"
+
+
+def innermost_frames(stack: str) -> list[str]:
+    threads = re.findall(r"^(?:Current thread|Thread) 0x.*\n(?:  .*\n)*", stack, re.M)
+    if threads:  # from the fault handler, which lists the innermost frame first and the main thread last
+        return next((t for t in threads if t.startswith("Current")), threads[-1]).splitlines()[:SHOWN_LINES]
+    return stack.splitlines()[-SHOWN_LINES:] if 'File "' in stack else []
 
 
 class RestartBudget:
@@ -116,19 +123,14 @@ class RestartBudget:
         attempt, reached = last.get("attempt", 0), last.get("step", 0)
         message = f"step {reached}: {found.text}. {remedy}{self._stack(found, attempt)}"
         if found.cause != "crashed":
-            message += _last_collectives(exits.notes)
+            message += last_collectives(exits.notes)
         event = Event(attempt, reached, action, found.cause, found.ranks, [], None, message)
         EventLog(self.run, first=True).record(event)
         return event
 
     def _stack(self, found: Blame, attempt: int) -> str:
         """Save the culprit's stack. Returns its innermost frames, as the end of the message."""
-        threads = re.findall(r"^(?:Current thread|Thread) 0x.*\n(?:  .*\n)*", found.stack, re.M)
-        if threads:  # from the fault handler, which lists the innermost frame first and the main thread last
-            lines = next((t for t in threads if t.startswith("Current")), threads[-1]).splitlines()[:SHOWN_LINES]
-        elif 'File "' in found.stack:
-            lines = found.stack.splitlines()[-SHOWN_LINES:]
-        else:
+        if not (lines := innermost_frames(found.stack)):
             return ""
         name = f"logs/stack-attempt-{attempt}" + (f"-rank-{found.ranks[0]}" if found.ranks else "") + ".txt"
         heading = " Its stack:"

@@ -15,6 +15,7 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
+from resilient.common import agent_link
 from resilient.guard.parallel import last_calls
 from resilient.guard.parallel.inquiry import Inquiry
 from resilient.guard.parallel.ranks import ROLL_CALL_S, PeerLost, Ranks
@@ -41,6 +42,7 @@ def end_process(message: str) -> NoReturn:
     log.error("%s", message)
     if log.hasHandlers():  # which may not lead to the console
         print(message, file=sys.stderr)
+    agent_link.report_stall()
     exit_now(1)
 
 
@@ -72,6 +74,7 @@ class HangWatch:
         self.seen = Reading(-1, False, timeout_s)  # what `idle_beats` holds for; the rank may have moved on since
         if ranks:
             self.meet(ranks, timeout_s)
+            agent_link.share_hang_watch(timeout_s, self)
         self._roll_call = RollCall(ranks, self.inquiry) if ranks and self.inquiry else None
         if self._roll_call:
             self.start(min(timeout_s / BEATS, threading.TIMEOUT_MAX), self._roll_call.on_beat, time.sleep)

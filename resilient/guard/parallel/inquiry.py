@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 import torch
 import torch.distributed as dist
 
+from resilient.common import agent_link
 from resilient.guard.parallel import last_calls
 from resilient.guard.parallel.last_calls import LastCalls
 from resilient.guard.parallel.ranks import ROLL_CALL_S, Ranks
@@ -34,6 +35,7 @@ _said: set[str] = set()  # a process may have several inquiries
 
 def warn_of_deadlocks(stack: ExitStack, timeout_s: float) -> bool:
     """Until `stack` is closed, where no guard keeps watch. Not collective. False if there are no other ranks yet."""
+    agent_link.share_hang_watch(timeout_s)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return False
     inquiry = Inquiry(Ranks(torch.device("cpu")), "resilient/inquiry", timeout_s)

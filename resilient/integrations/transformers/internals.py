@@ -40,6 +40,7 @@ class Internals(View):
     get_output_dir = Name("_get_output_dir", "trial")
     save_checkpoint = Name("_save_checkpoint", "model trial")
     save_optimizer_and_scheduler = Name("_save_optimizer_and_scheduler", "output_dir")
+    save_rng_state = Name("_save_rng_state", "output_dir")
     load_rng_state = Name("_load_rng_state")
 
     @property
