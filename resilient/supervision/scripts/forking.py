@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import ctypes
+import gc
 import json
 import os
 import socket
@@ -112,8 +113,11 @@ def _adopting() -> Iterator[None]:
 
 def serve(descriptor: int) -> list[int]:
     """Returns only in a new rank, with the descriptors that the agent has sent for it."""
+    gc.disable()
     for name in PRELOAD:
         import_module(name)
+    gc.freeze()  # or each rank's collector would walk the imports, and so copy them
+    gc.enable()
     with socket.socket(fileno=descriptor) as agent:
         while True:
             request, descriptors, _, _ = socket.recv_fds(agent, LONGEST_REQUEST, 4)

@@ -23,7 +23,10 @@ from resilient.supervision.scripts.verdict import Fate
 from resilient.supervision.sentinel import DUMP_S
 
 ANSWER_S = 2.0
+RELEASE_S = 60.0  # for a killed rank to give back its memory and its device
 TIDY_UP_S = 2.0  # for what a rank has started, such as multiprocessing's tracker of semaphores
+
+ON_THEIR_WAY_OUT = ("finished", "ended", "stopped")  # of their own accord, so their exit handlers may run
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
@@ -176,7 +179,7 @@ def end_all(ranks: Sequence[Rank], seconds: float, number: int = signal.SIGTERM,
 
     groups = {rank.pid for rank in ranks}
     try:
-        _signal_groups([rank.pid for rank in ranks if rank.is_running], number)
+        _signal_groups([rank.pid for rank in ranks if rank.note.get("why") not in ON_THEIR_WAY_OUT], number)
         wait_until(have_ended, seconds)
     finally:
         for rank in ranks:
@@ -184,6 +187,7 @@ def end_all(ranks: Sequence[Rank], seconds: float, number: int = signal.SIGTERM,
         _signal_groups(groups, signal.SIGTERM)
         wait_until(lambda: not _has_members(groups), TIDY_UP_S)
         _signal_groups(groups, signal.SIGKILL)
+        wait_until(lambda: all(rank.poll() is not None for rank in ranks), RELEASE_S)
 
 
 def _signal_groups(groups: Iterable[int], number: int) -> None:
