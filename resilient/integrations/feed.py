@@ -76,6 +76,7 @@ class Feed:
         self.slot = 0  # of the next batch
         self.saved: Mapping[str, Any] | None = None  # the place in a checkpoint from after a rollback, until it is used
         self.keeps_order = False  # no batch is moved or left out after a rollback
+        self.always_saves_place = False  # where the host would begin a resumed epoch again
         self._reader: Reordered[Any] | None = None
         self._reading: Epoch | None = None  # whose batches the reader gives
         self._is_open = False  # the reader is at the present place
@@ -240,7 +241,7 @@ class Feed:
 
     def state_dict(self) -> Mapping[str, Any] | None:
         """None until a rollback, since the host resumes a healthy run in its own way."""
-        if (epoch := self.epoch) is None or not self._engine.state.counters.rollbacks:
+        if (epoch := self.epoch) is None or not (self.always_saves_place or self._engine.state.counters.rollbacks):
             return self.saved
         return {
             "epoch": epoch.number,

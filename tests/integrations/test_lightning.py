@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -357,6 +358,16 @@ def test_checkpoints_resume_with_the_guard_and_without(folder):
         assert not same_weights(anew.model, resumed.model)
     resumed.trainer.save_checkpoint(folder / "after.ckpt")
     assert torch.load(folder / "after.ckpt", weights_only=True)["resilient"]["tensors"]
+
+
+@pytest.mark.parametrize(("shuffle", "steps"), [(False, [2, 3]), (True, [4])])
+def test_under_our_launcher_a_resumed_epoch_goes_on_in_its_data(folder, monkeypatch, shuffle, steps):
+    monkeypatch.setattr("resilient.integrations.lightning.data.agent_link", SimpleNamespace(current=object))
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = fit(folder, Module(0), loader(3, shuffle=shuffle), {}, callbacks=[saver])
+    for step in steps:
+        resumed = fit(folder, Module(0), loader(3, shuffle=shuffle), {}, folder / f"step={step}.ckpt")
+        assert same_weights(resumed.model, whole.model), step
 
 
 def test_weights_that_go_bad_between_two_micro_batches_are_not_saved(folder):

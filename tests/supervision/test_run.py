@@ -67,6 +67,7 @@ def test_plain_ddp_outlives_each_kind_of_death_and_a_hang(tmp_path):
         (["bug:0"], 1, "ended on rank 0 with ValueError: a slip of the user's. That is not restarted"),
         (["exit:1"], 7, "ended on rank 1 with SystemExit: 7"),
         (["term:0"], 143, ""),
+        pytest.param(["node:0"], -9, "", marks=pytest.mark.slow),
         (["abort:1", "kill:0"], 3, "--max-restarts=1 is used up"),
     ],
 )

@@ -9,8 +9,8 @@ The figure is a share of what the same contender does undisturbed. The victims t
              again at once. It needs `pip install torchft`.
 
 A step is mostly a wait, as a GPU's step is to its host, so that few cores do not decide the result. The state is one
-that such a machine can copy: 4M parameters with Adam, or 50 MB. A wait also means that torchft's survivors get no faster
-by having the cores to themselves. Each run is timed from the end of its warm-up, so the first start is left out.
+that such a machine can copy: 4M parameters with Adam, or 50 MB. Each run is timed from the end of its warm-up, so the
+first start is left out.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from resilient.common import agent_link
 from resilient.integrations.feed import Epoch, Feed, Source
 from resilient.integrations.hooks import replaced
 from resilient.integrations.labels import Labelled, Labeller
@@ -56,6 +57,7 @@ class Epochs:
             setup_data()
 
     def feeding(self, feed: Feed) -> AbstractContextManager[None]:
+        feed.always_saves_place = agent_link.current() is not None  # a restart must cost no sample
         return replaced(self._loop, on_run_start=partial(self._begin, feed, self._loop.on_run_start))
 
     def _begin(self, feed: Feed, on_run_start: Any, fetcher: Any) -> None:

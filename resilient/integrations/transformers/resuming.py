@@ -26,12 +26,11 @@ def _train(
     if given is True:
         given = transformers.trainer_utils.get_last_checkpoint(trainer.args.output_dir)
     given = str(given) if given else None
-    start = where_to_start(given, trainer.args.world_size)
-    if start == given or trainer.hp_search_backend is not None:
+    if trainer.hp_search_backend is not None or (start := where_to_start(given, trainer.args.world_size)) == given:
         start = resume_from_checkpoint
     if arguments:
         return train(start, *arguments, **options)
-    return train(**options, **{"resume_from_checkpoint": start} if start else {})
+    return train(resume_from_checkpoint=start, **options) if start else train(**options)
 
 
 def _save(trainer: Any, save: Callable[..., None], /, *arguments: Any, **options: Any) -> None:

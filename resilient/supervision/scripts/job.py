@@ -25,8 +25,9 @@ from resilient.supervision.scripts.verdict import LOST_NODE, Fate, Verdict, judg
 log = logging.getLogger("resilient")
 LONGEST_BEAT_S = 1.0
 JOIN_S, REPORT_S, LEAVE_S = 600.0, 15.0, 5.0  # for which a node waits for the others
-# After such an end of one rank, the others have this long to show how they end. Its cause may still be unwinding.
-GRACE_S = {"finished": float("inf"), "stopped": float("inf"), "ended": 5.0, "lost a peer": 5.0}
+UNWINDING_S = 5.0  # the rank at fault may close its connections long before its exception gets out
+# After such an end of one rank, the others have this long to show how they end.
+GRACE_S = {"finished": float("inf"), "stopped": float("inf"), "ended": UNWINDING_S, "lost a peer": UNWINDING_S}
 
 
 class Options(NamedTuple):
@@ -108,7 +109,7 @@ class Job:
                 self._nodes = None
                 return "finished"
         if any(rank.has_given_up for rank in self._ranks):
-            nodes.decide("over", {"stalled_s": self._watch.idle_s})
+            nodes.decide("over", {"stalled_s": 0})
         elif self._has_failed():
             nodes.decide("over", {})
         elif time.monotonic() - self._beat_at >= self._beat_s:
@@ -124,9 +125,6 @@ class Job:
         is_all = all(rank.poll() is not None for rank in self._ranks)
         if is_all and whys != {"finished"} and (len(self._sizes) == 1 or "ended" in whys):
             return True
-        if is_all and whys == {"stopped"} and self._nodes:
-            self._nodes.put("stopped", True)
-            return self._nodes.have_all("stopped")
         return any(time.time() - when >= GRACE_S.get(why, 0.0) for why, when in ended)
 
     def _beat(self, nodes: Nodes) -> None:
@@ -135,7 +133,9 @@ class Job:
         self._work += self._progress != before or any(rank.is_working() for rank in ranks)
         live = [rank for rank in ranks if rank.poll() is None]
         timeout_s = min(filter(None, (rank.status.timeout_s for rank in ranks)), default=None)
-        is_due = any(rank.is_running and rank.status.is_due for rank in live)
+        is_due = any(rank.is_due for rank in live)
+        if any(rank.note.get("why") == "stopped" for rank in ranks):  # the others may save, for as long as they work
+            is_due, timeout_s = True, UNWINDING_S
         nodes.put("pulse", pulse := Pulse(self._work, is_due, all(rank.waits for rank in live), timeout_s))
         for rank in live:
             rank.ask_status()
@@ -175,12 +175,13 @@ class Job:
     def interrupt(self, number: int) -> None:
         """The launcher has got this signal. An elastic job goes on without its node, and any other job ends."""
         nodes, self._nodes = self._nodes, None
-        self._end_ranks(self.options.shutdown_s, number, broken=False)
-        if nodes and nodes.size > 1:
-            note = {"why": "signalled", "code": 128 + number}
-            fate = LOST_NODE if self.options.is_elastic else Fate(-number, note)
-            with suppress(dist.DistError):
+        fate = LOST_NODE if self.options.is_elastic else Fate(-number, {})
+        with suppress(dist.DistError):
+            if nodes:
                 nodes.put("fates", [fate] * self._sizes[nodes.index])
+        self._end_ranks(self.options.shutdown_s, number, broken=False)
+        with suppress(dist.DistError):
+            if nodes:  # only now, since all ranks may have got the signal, and be saving together
                 nodes.decide("over", {})
                 nodes.exchange("judged", True, LEAVE_S)
 

@@ -121,7 +121,12 @@ class Rank:
 
     @property
     def waits(self) -> bool:
-        return self.is_running and self.status.waits
+        return self.is_running and self.status.waits and not self._is_asked
+
+    @property
+    def is_due(self) -> bool:
+        """Nor may a rank be idle for long that cannot answer."""
+        return self.is_running and (self.status.is_due or (self._is_python and self._is_asked))
 
     def is_working(self) -> bool:
         """A rank that waits for a GPU's collective takes a core too."""
@@ -172,9 +177,9 @@ def end_all(ranks: Sequence[Rank], seconds: float, number: int = signal.SIGTERM,
 
     def have_ended() -> bool:
         for rank in ranks if broken else ():
-            rank.ask_status()
             if rank.waits:
                 rank.signal(signal.SIGKILL)
+            rank.ask_status()
         return all(rank.poll() is not None for rank in ranks)
 
     groups = {rank.pid for rank in ranks}

@@ -50,26 +50,26 @@ class Reporter:
     def _run(self) -> None:
         while question := self._link.receive():
             if not self._has_ended and self._answering.acquire(blocking=False):
-                with suppress(Exception):  # the script may be importing torch, or destroying its group
-                    self._answer(question)
+                self._answer(question)
                 self._answering.release()
         os.killpg(0, signal.SIGKILL)
 
     def _answer(self, question: str) -> None:
-        dist = sys.modules.get("torch.distributed")
-        is_connected = bool(dist and getattr(dist, "is_initialized", bool)())
-        progress, waits, at_barrier = self._look(question == NOTE) if is_connected else (0, False, False)
-        watches = [watch for watch in self._link.hang_watches if not watch.closed]
-        is_due = (waits and not at_barrier) or any(watch.inside for watch in watches)
-        progress += sum(watch.steps for watch in watches)
+        progress, waits, is_due, calls = 0, False, False, {}
+        with suppress(Exception):  # the script may be importing torch, or destroying its group
+            if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+                progress, waits, is_due = self._look(closely=question == NOTE)
+                calls = self._last_calls() if question == NOTE else {}
+            for watch in self._link.hang_watches:
+                progress, is_due = progress + watch.steps, is_due or watch.inside
         self._link.send(status=Status(progress, waits, is_due, self._link.hang_timeout_s))
         if question == NOTE and not self._has_ended:
             stack = format_stack(traceback.extract_stack(sys._current_frames()[self._main]))
             note = {"why": "running", "entered": self._entered, "waits": waits, "stack": stack}
-            self._link.send(sighting=note | self._last_calls() if is_connected else note)
+            self._link.send(sighting=note | calls)
 
     def _look(self, closely: bool) -> tuple[int, bool, bool]:
-        """Reading the flight recorder takes long, so it is left alone while the rank gets on, or works by itself."""
+        """The start of a `Status`. The flight recorder is slow to read, and is left alone while the rank gets on."""
         from resilient.guard.parallel import last_calls
         from resilient.guard.torch_internals.activity import collectives_begun, stack_of
 
@@ -81,7 +81,7 @@ class Reporter:
         if not last_calls.is_waiting(stack):
             self._settled = self._entered
             return self._entered, False, False
-        return hash((self._entered, *stack)), True, any(name in BARRIERS for name in calls)
+        return hash((self._entered, *stack)), True, not any(name in BARRIERS for name in calls)
 
     def _last_calls(self) -> dict[str, Any]:
         from resilient.guard.parallel.last_calls import last_calls

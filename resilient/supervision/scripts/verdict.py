@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 
 
 def judge(fates: Sequence[Fate], stalled_s: float | None = None) -> Verdict:
-    """`stalled_s` is for how long the job has stood still, if that is why it was ended."""
+    """`stalled_s` is for how long the job has stood still, if that is why it was ended; 0 if that is not known."""
 
     def those(*whys: str) -> list[int]:
         ranks = [rank for rank, fate in enumerate(fates) if fate.why in whys]
@@ -77,7 +77,7 @@ def judge(fates: Sequence[Fate], stalled_s: float | None = None) -> Verdict:
     notes = [{"why": "stalled", "seconds": seconds, "entered": float("inf")} for _ in fates]
     for rank in suspects:
         notes[rank] = fates[rank].note and {**fates[rank].note, "why": "stalled", "seconds": seconds}
-    found = blame([*notes, {"why": "stalled", "seconds": seconds, "entered": float("inf")}], _dumps(fates) + [""])
+    found = blame(notes, _dumps(fates))
     return Verdict(None, found.text, _stack(found.stack) + _calls(fates))
 
 
