@@ -58,7 +58,7 @@ class StallWatch:
     def __init__(self, timeout_s: float | None) -> None:
         """Of the launcher's `timeout_s` and the guard's, the shorter holds."""
         self._timeout_s = timeout_s
-        self._work: list[int] = []
+        self._seen: list[int] = []
         self.idle_s = 0.0  # beats are added up, so that a suspended job has not hung when it wakes
 
     def timeout_s(self, pulses: Sequence[Pulse]) -> float:
@@ -66,9 +66,10 @@ class StallWatch:
         return min(filter(None, given), default=RecoveryOptions.hang_timeout_s)
 
     def has_stalled(self, pulses: Sequence[Pulse], beat_s: float) -> bool:
-        before, self._work = self._work, [pulse.work for pulse in pulses]
-        self.idle_s = self.idle_s + beat_s if self._work == before else 0.0
+        is_due = any(pulse.is_due for pulse in pulses) or all(pulse.all_wait for pulse in pulses)
+        before, self._seen = self._seen, [is_due, *(pulse.work for pulse in pulses)]
+        self.idle_s = self.idle_s + beat_s if self._seen == before else 0.0
         limit_s = self.timeout_s(pulses)
-        if not (any(pulse.is_due for pulse in pulses) or all(pulse.all_wait for pulse in pulses)):
+        if not is_due:
             limit_s = LONGEST_WORK * (self._timeout_s or max(limit_s, RecoveryOptions.hang_timeout_s))
         return self.idle_s > limit_s
