@@ -49,7 +49,7 @@ def script(tmp_path):
 
 def test_plain_ddp_outlives_each_kind_of_death_and_a_hang(tmp_path):
     faults = ["kill:0", "segfault:1", "device:1", "hang:1"]
-    output = start("--nproc-per-node=2", "--hang-timeout=1", SCRIPTS / "plain.py", *faults, cwd=tmp_path).wait()
+    output = start("--nproc-per-node=2", "--hang-timeout=2", SCRIPTS / "plain.py", *faults, cwd=tmp_path).wait()
     killed, crashed, device, hung = restarts(output)
     assert killed.startswith("the process died on rank 0 (killed")
     assert crashed == "the process died on rank 1 (Segmentation fault)"
@@ -114,7 +114,7 @@ def test_the_environment_is_torchruns(tmp_path, options):
 @pytest.mark.smoke
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_a_frozen_rank_is_named_and_a_busy_one_is_left_alone(tmp_path, method):
-    options = ["--nproc-per-node=2", "--hang-timeout=1", f"--master-port={free_port()}", f"--start-method={method}"]
+    options = ["--nproc-per-node=2", "--hang-timeout=2", f"--master-port={free_port()}", f"--start-method={method}"]
     output = start(*options, SCRIPTS / "plain.py", "stop:0", "work:1", cwd=tmp_path).wait()
     (frozen,) = restarts(output)
     assert "the process was frozen on rank 0" in frozen and "in strike" in output

@@ -111,6 +111,13 @@ def test_a_stall_is_counted_from_the_last_work(option, pulses, seconds):
     assert watch.has_stalled(pulses, 1)
 
 
+def test_a_node_is_lost_when_its_beats_stop_but_not_before_they_begin():
+    watch = StallWatch(None)
+    assert not any(watch.has_lost_a_node([Pulse(beats=n), Pulse()], 1) for n in range(100))
+    lost = [watch.has_lost_a_node([Pulse(beats=n), Pulse(beats=1)], 1) for n in range(100)]
+    assert lost.index(True) == 31
+
+
 @pytest.mark.parametrize(
     ("source", "safe"),
     [

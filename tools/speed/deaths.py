@@ -1,6 +1,7 @@
 """Kills a rank once a minute for ten minutes, and counts the samples that reach the final model each second.
 
-The figure is a share of what the same contender does undisturbed. The victims take turns, from rank 0 on.
+The figure is a share of what the same contender does undisturbed. The victims take turns, from rank 0 on. Each
+dies at a seeded moment in the middle half of its minute, so that the deaths keep no time with anyone's saves.
 
   resilient  The training command, with no checkpoint before the end, and its default snapshots.
   torchrun   DDP with atomic checkpoints that hold the place in the data, at Young's interval for this rate of deaths.
@@ -18,6 +19,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -141,9 +143,9 @@ def measure(name: str, setup: Setup, seconds: float) -> tuple[float, int]:
         if not is_warm():
             sys.exit(f"{name} has not begun to train in {START_S:g} s")
         began, deaths = time.time(), 0
-        period_s = setup.period_s or math.inf
+        period_s, draws = setup.period_s or math.inf, random.Random(0)
         for turn in range(round(seconds / period_s)):
-            wait(began + (turn + 0.5) * period_s)
+            wait(began + (turn + draws.uniform(0.25, 0.75)) * period_s)
             victims = [row.pid for row in read_rows(setup.folder) if row.rank == turn % setup.ranks]
             with suppress(ProcessLookupError):  # it has not come back yet
                 os.kill(victims[-1], signal.SIGKILL)

@@ -75,7 +75,7 @@ class Job:
             self._empty_store(group)
         nodes.exchange("ready", True, JOIN_S)
         self._nodes, self._watch = nodes, StallWatch(self.options.hang_timeout_s)
-        self._work, self._beat_at, self._beat_s = 0, time.monotonic(), 0.0
+        self._work, self._beats, self._beat_at, self._beat_s = 0, 0, time.monotonic(), 0.0
         self._progress: list[int] = []
 
     def _empty_store(self, group: WorkerGroup) -> None:
@@ -120,10 +120,11 @@ class Job:
         return "restart"
 
     def _has_failed(self) -> bool:
+        """Whether the group is beyond help, and the cause has had time to show."""
         ended = [(rank.fate().why, rank.ended_at) for rank in self._ranks if rank.ended_at]
         whys = {why for why, _ in ended}
-        is_all = all(rank.poll() is not None for rank in self._ranks)
-        if is_all and whys != {"finished"} and (len(self._sizes) == 1 or "ended" in whys):
+        none_left = all(rank.poll() is not None for rank in self._ranks)
+        if none_left and whys != {"finished"} and (len(self._sizes) == 1 or "ended" in whys):
             return True
         return any(time.time() - when >= GRACE_S.get(why, 0.0) for why, when in ended)
 
@@ -136,14 +137,16 @@ class Job:
         is_due = any(rank.is_due for rank in live)
         if any(rank.note.get("why") == "stopped" for rank in ranks):  # the others may save, for as long as they work
             is_due, timeout_s = True, UNWINDING_S
-        nodes.put("pulse", pulse := Pulse(self._work, is_due, all(rank.waits for rank in live), timeout_s))
+        self._beats += 1
+        pulse = Pulse(self._work, is_due, all(rank.waits for rank in live), timeout_s, self._beats)
+        nodes.put("pulse", pulse)
         for rank in live:
             rank.ask_status()
         self._beat_at, self._beat_s = time.monotonic(), min(LONGEST_BEAT_S, self._watch.timeout_s([pulse]) / BEATS)
-        # The second node stands in for the first, which may be the one that is lost.
-        pulses = [Pulse(*own or ()) for own in nodes.get_all("pulse")] if nodes.index < 2 else None
-        if pulses and self._watch.has_stalled(pulses, beat_s):
-            nodes.decide("over", {"stalled_s": self._watch.idle_s})
+        if nodes.index < 2:  # the first may be the one that is lost
+            pulses = [Pulse(*own or ()) for own in nodes.get_all("pulse")]
+            if self._watch.has_lost_a_node(pulses, beat_s) or self._watch.has_stalled(pulses, beat_s):
+                nodes.decide("over", {"stalled_s": self._watch.idle_s})
 
     def _conclude(self, nodes: Nodes, over: dict[str, Any]) -> None:
         self._nodes = None

@@ -15,6 +15,7 @@ import psutil
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.parallel.hangs import BUSY, BUSY_BYTES, LONGEST_WORK
 
+LOST_S = 30.0  # of an agent's silence; NCCL gives no error when a node vanishes
 NOISE_S = 0.1  # of CPU time, which is counted in ticks
 
 
@@ -50,6 +51,7 @@ class Pulse(NamedTuple):
     is_due: bool = False  # of any rank
     all_wait: bool = False
     timeout_s: float | None = None  # the guard's
+    beats: int = 0  # of its agent
 
 
 class StallWatch:
@@ -59,11 +61,19 @@ class StallWatch:
         """Of the launcher's `timeout_s` and the guard's, the shorter holds."""
         self._timeout_s = timeout_s
         self._seen: list[int] = []
+        self._heard: dict[int, tuple[int, float]] = {}  # by node, its last beat and the seconds since
         self.idle_s = 0.0  # beats are added up, so that a suspended job has not hung when it wakes
 
     def timeout_s(self, pulses: Sequence[Pulse]) -> float:
         given = [self._timeout_s, *(pulse.timeout_s for pulse in pulses)]
         return min(filter(None, given), default=RecoveryOptions.hang_timeout_s)
+
+    def has_lost_a_node(self, pulses: Sequence[Pulse], beat_s: float) -> bool:
+        """One that has had no beat yet is still starting its ranks."""
+        for node, pulse in enumerate(pulses):
+            beats, silent_s = self._heard.get(node, (0, 0.0))
+            self._heard[node] = pulse.beats, silent_s + beat_s if pulse.beats == beats > 0 else 0.0
+        return any(silent_s > LOST_S for _, silent_s in self._heard.values())
 
     def has_stalled(self, pulses: Sequence[Pulse], beat_s: float) -> bool:
         is_due = any(pulse.is_due for pulse in pulses) or all(pulse.all_wait for pulse in pulses)

@@ -92,7 +92,8 @@ def _final(fate: Fate, rank: int) -> Verdict:
 def _blamed(fates: Sequence[Fate], ranks: list[int]) -> Verdict:
     notes = [fate.note if rank in ranks else {"why": "survived"} for rank, fate in enumerate(fates)]
     found = blame(notes, _dumps(fates))
-    return Verdict(None, found.text, _stack(found.stack))
+    first_seen = f", first{on_ranks(ranks)}" if ranks and not found.ranks else ""
+    return Verdict(None, found.text + first_seen, _stack(found.stack))
 
 
 def _dumps(fates: Sequence[Fate]) -> list[str]:
