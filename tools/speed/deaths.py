@@ -7,7 +7,7 @@ dies at a seeded moment in the middle half of its minute, so that the deaths kee
   torchrun   DDP with atomic checkpoints that hold the place in the data, at Young's interval for this rate of deaths.
              Its undisturbed run saves none, since the checkpoints are a price of the deaths.
   torchft    One replica in each process, on gloo, with live recovery and short timeouts. A killed replica is started
-             again at once. It needs `pip install torchft`.
+             again at once. It needs `pip install torchft 'opentelemetry-sdk<1.40'`.
 
 A step is mostly a wait, as a GPU's step is to its host, so that few cores do not decide the result. The state is one
 that such a machine can copy: 4M parameters with Adam, or 50 MB. Each run is timed from the end of its warm-up, so the

@@ -113,7 +113,7 @@ def lighthouse(port: str) -> None:
     server = LighthouseServer(
         f"{LOOPBACK}:{port}", min_replicas=1, join_timeout_ms=500, quorum_tick_ms=10, heartbeat_timeout_ms=500
     )
-    signal.sigwait([signal.SIGTERM])
+    signal.pause()
     server.shutdown()
 
 
