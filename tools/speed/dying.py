@@ -135,13 +135,17 @@ def torchft(port: str, replica: str, replicas: str) -> None:
         lighthouse_addr=f"http://{LOOPBACK}:{port}", replica_id=f"replica_{replica}", hostname=LOOPBACK,
         init_sync=False,
     )  # fmt: skip
-    wrapped = ft.DistributedDataParallel(manager, model, gradient_as_bucket_view=True)
+    # torchft 0.2's DDP fails an assertion when a peer dies during a sum, so the gradients go through the manager.
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    for parameter, part in zip(model.parameters(), (gradients := torch.zeros(sum(sizes))).split(sizes)):
+        parameter.grad = part.view_as(parameter)
     optimizer, place, stream = ft.Optimizer(manager, inner), None, iter(())
     while True:
         if (step := manager.current_step()) != place:
             stream = batches(data, int(replica), int(replicas), step)
-        optimizer.zero_grad()
-        loss(wrapped, next(stream)).backward()
+        optimizer.zero_grad(set_to_none=False)
+        loss(model, next(stream)).backward()
+        manager.allreduce(gradients).wait()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         place = step + 1
