@@ -80,7 +80,7 @@ def test_the_exit_code_says_how_the_script_ended(tmp_path, script, faults, code,
     ("first_line", "words"),
     [
         ("", ["own/sights.py"]),
-        ("", ["-m", "own.sights"]),
+        pytest.param("", ["-m", "own.sights"], marks=pytest.mark.slow),
         pytest.param("import torch", ["own/sights.py"], marks=pytest.mark.slow),
         pytest.param("import torch", ["-m", "own.sights"], marks=pytest.mark.slow),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import signal
@@ -147,6 +148,12 @@ class Rank:
         if self.poll() is None:
             os.kill(self.pid, number)
 
+    def _signal_main_thread(self, number: int) -> None:
+        """In a stopped process any thread might take it, while the main one moves on."""
+        tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+        if not tgkill or tgkill(self.pid, self.pid, int(number)):
+            self.signal(number)
+
     def close(self) -> None:
         self._line.close()
         self._dump.close()
@@ -160,7 +167,7 @@ class Rank:
         fates = [rank.fate() for rank in ranks]
         if frozen := {index: rank for index, rank in enumerate(ranks) if rank._is_silent()}:
             for rank in frozen.values():
-                rank.signal(DUMP_SIGNAL)
+                rank._signal_main_thread(DUMP_SIGNAL)
                 rank.signal(signal.SIGCONT)
             wait_until(lambda: all(rank.poll() is not None for rank in frozen.values()), DUMP_S)
             for index, rank in frozen.items():
