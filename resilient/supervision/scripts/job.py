@@ -54,7 +54,11 @@ class Job:
         self._server: forking.ForkServer | None = None
         self._ranks_store: dist.Store | None = None
         self._nodes: Nodes | None = None  # until the group has been judged
+        self._sizes: list[int] = []  # by node, its number of ranks
         self._patience_s = options.shutdown_s
+        self._watch = StallWatch(options.hang_timeout_s)
+        self._work, self._beats, self._beat_at, self._beat_s = 0, 0, time.monotonic(), 0.0
+        self._progress: list[int] = []
 
     def prepare(self, program: object, arguments: Sequence[str]) -> None:
         """With torchrun's command for a rank. Another program than our own Python is started as it is."""
@@ -70,13 +74,11 @@ class Job:
         if None in known:
             raise RendezvousTimeoutError(f"node {known.index(None)} has not come back")
         self.restarts, self._spent, _ = max(known)
-        self._sizes: list[int] = [own[2] for own in known]
+        self._sizes = [own[2] for own in known]
         if nodes.index == 0:
             self._empty_store(group)
         nodes.exchange("ready", True, JOIN_S)
         self._nodes, self._watch = nodes, StallWatch(self.options.hang_timeout_s)
-        self._work, self._beats, self._beat_at, self._beat_s = 0, 0, time.monotonic(), 0.0
-        self._progress: list[int] = []
 
     def _empty_store(self, group: WorkerGroup) -> None:
         """`init_process_group` would take the last group's addresses from it."""
