@@ -9,6 +9,7 @@ from multiprocessing import forkserver, resource_tracker
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 PRELOAD = [
+    "resilient.trainer.launch.start",
     "resilient.trainer.launch.worker",
     "resilient.cli.factory",
     "torch._dynamo",

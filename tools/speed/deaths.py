@@ -3,7 +3,8 @@
 The figure is a share of what the same contender does undisturbed. The victims take turns, from rank 0 on. Each
 dies at a seeded moment in the middle half of its minute, so that the deaths keep no time with anyone's saves.
 
-  resilient  The training command, with no checkpoint before the end, and its default snapshots.
+  resilient  The training command, with no checkpoint before the end, and snapshots at Young's interval.
+  defaults   The same with its default snapshots.
   torchrun   DDP with atomic checkpoints that hold the place in the data, at Young's interval for this rate of deaths.
              Its undisturbed run saves none, since the checkpoints are a price of the deaths.
   torchft    One replica in each process, on gloo, with live recovery and short timeouts. A killed replica is started
@@ -41,13 +42,15 @@ from tools.speed.dying import BATCH, FOLDER, STEP_S, Row, read_rows
 WORKER = "tools.speed.dying"
 WARM_UP, START_S = 10, 600.0  # steps, and the time that they may take
 NEVER = 10**9
+SNAPSHOT_S = 0.05  # what one of that state costs
 
 
 class Setup(NamedTuple):
     folder: Path
     ranks: int
     step_s: float
-    period_s: float | None  # between deaths
+    period_s: float | None = None  # between deaths
+    usual_step_s: float = math.nan  # of the undisturbed run
 
     def start(self, *words: object) -> subprocess.Popen[bytes]:
         own = {FOLDER: str(self.folder), STEP_S: str(self.step_s), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -87,11 +90,19 @@ def launched(setup: Setup, *words: object) -> Iterator[Callable[[], bool]]:
 
 
 def resilient(setup: Setup) -> Any:
+    """As with torchrun's checkpoints, the undisturbed run does not pay for the extra snapshots."""
+    if setup.period_s is None:
+        return defaults(setup)
+    interval_s = math.sqrt(2 * SNAPSHOT_S * setup.period_s)
+    return defaults(setup, f"recovery.snapshot_steps={max(1, round(interval_s / setup.usual_step_s))}")
+
+
+def defaults(setup: Setup, *more: str) -> Any:
     return launched(
         setup, "resilient.train", f"++recipe._target_={WORKER}.recipe", f"run_dir={setup.folder / 'run'}",
         "wandb.mode=disabled", "runner.device=cpu", f"runner.num_processes={setup.ranks}",
         f"runner.train_batch_size={BATCH}", "runner.lr_scheduler=constant", "runner.learning_rate=1e-4",
-        *(f"runner.{key}={NEVER}" for key in ("max_train_steps", "checkpointing_steps", "validation_steps")),
+        *(f"runner.{key}={NEVER}" for key in ("max_train_steps", "checkpointing_steps", "validation_steps")), *more,
     )  # fmt: skip
 
 
@@ -117,7 +128,7 @@ def torchft(setup: Setup) -> Iterator[Callable[[], bool]]:
         yield lambda: is_lit() and keep_running()
 
 
-CONTENDERS = {own.__name__: own for own in (resilient, torchrun, torchft)}
+CONTENDERS = {own.__name__: own for own in (resilient, defaults, torchrun, torchft)}
 
 
 def samples_kept(rows: Sequence[Row], when: float) -> int:
@@ -173,12 +184,11 @@ def main() -> None:
         parser.error("the contender torchft needs `pip install torchft`, and two ranks or more")
     table(["Contender", "Samples/s, undisturbed", "Deaths", "Samples/s", "Share"], header=True)
     for name in arguments.contenders:
-        results = []
-        for period_s, seconds in ((None, arguments.undisturbed), (arguments.period, arguments.length)):
-            with tempfile.TemporaryDirectory() as folder:
-                setup = Setup(Path(folder), arguments.ranks, arguments.wait_ms / 1000, period_s)
-                results.append(measure(name, setup, seconds))
-        (usual, _), (disturbed, deaths) = results
+        with tempfile.TemporaryDirectory() as calm, tempfile.TemporaryDirectory() as struck:
+            setup = Setup(Path(calm), arguments.ranks, arguments.wait_ms / 1000)
+            usual, _ = measure(name, setup, arguments.undisturbed)
+            setup = Setup(Path(struck), setup.ranks, setup.step_s, arguments.period, BATCH * setup.ranks / usual)
+            disturbed, deaths = measure(name, setup, arguments.length)
         table([name, f"{usual:.1f}", deaths, f"{disturbed:.1f}", f"{disturbed / usual:.3f}"])
 
 
