@@ -27,7 +27,7 @@ from resilient.trainer.checkpoints.fine_tuning import find_start, read_source
 from resilient.trainer.checkpoints.resuming import ResumeSource
 from resilient.trainer.launch import devices
 from resilient.trainer.optimizers import check_rules
-from resilient.trainer.settings import Job, Settings
+from resilient.trainer.settings import Job, Runner, Settings
 from resilient.trainer.tracking import console
 from resilient.trainer.tracking.other_trackers import check_trackers
 
@@ -66,6 +66,7 @@ def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
         raise InputError("runner.shard_size needs runner.strategy=fsdp")
     if runner.shard_size and total > 1 and total % runner.shard_size:
         raise InputError(f"runner.shard_size={runner.shard_size} must divide the number of ranks, which is {total}")
+    may_shrink = _may_shrink(runner, external)
     machine = devices.Machine(0, 0) if runner.device == "cpu" else devices.survey()
     device, warning = devices.choose_device(runner, ranks, machine)
     bf16 = device != "cuda" or machine.has_bf16(ranks)
@@ -115,4 +116,20 @@ def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
         drill=drill,
         build_scheduler=partial(factory.build_scheduler, scheduler) if isinstance(scheduler, dict) else None,
         started=started or time.time(),
+        full_size=total if may_shrink else None,
     )
+
+
+def _may_shrink(runner: Runner, external: bool) -> bool:
+    if runner.min_nodes is None or runner.min_nodes == runner.num_nodes:
+        return False
+    if external:
+        raise InputError("runner.min_nodes needs our own launcher; run it without torchrun or accelerate launch")
+    if runner.min_nodes > runner.num_nodes:
+        raise InputError(f"runner.min_nodes={runner.min_nodes} is more than runner.num_nodes={runner.num_nodes}")
+    if runner.num_processes % (runner.shard_size or 1):
+        raise InputError(
+            f"with runner.min_nodes, runner.shard_size={runner.shard_size} must divide the ranks of one node, "
+            f"which are {runner.num_processes}"
+        )
+    return True

@@ -59,6 +59,13 @@ def lock(folder: Path, name: str) -> IO[str]:
             time.sleep(0.05)
 
 
+def break_locks(folder: Path) -> None:
+    """For a job that has lost the node which held them. A machine that has frozen or lost power frees nothing."""
+    for path in named(folder, r"\.(job|rank)\.lock"):
+        with suppress(OSError):
+            path.unlink()
+
+
 def check_sizes(folder: Path) -> None:
     """Of the files that a run reads whole, some of them only when it ends. Raises InputError."""
     for path in named(folder, r"(summary|warnings|recipe)\.json|config\.yaml|(quarantine|left_out)\.tsv"):

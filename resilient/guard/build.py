@@ -21,6 +21,7 @@ from resilient.guard.environment import Environment
 from resilient.guard.insight.inspector import Outside
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.parallel.ddp import DataParallel
+from resilient.guard.parallel.distributed import Distributed
 from resilient.guard.parallel.ranks import Ranks
 from resilient.guard.parallel.single import Single
 from resilient.guard.parallel.strategy import Strategy
@@ -82,6 +83,8 @@ def build_engine(
         strategy = FullyShardedDataParallel(model, train_state, ranks, environment.keeps_no_sync)
     else:
         strategy = DataParallel(model, wrappers, train_state, ranks) if wrappers else Single(model, train_state, ranks)
+    if isinstance(strategy, Distributed):
+        strategy.has_idle_ranks = environment.has_idle_ranks
     outside = Outside(CompiledCalls())
     return Engine(train_state, wrap_strategy(strategy), options, folder, environment.supervised, outside)
 

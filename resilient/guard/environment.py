@@ -24,6 +24,7 @@ class Environment:
     supervised: bool = False  # the caller owns the process, and watches for hangs itself
     wrapped_model: Any = None  # what the loss is given, if the framework has a wrapper of its own around the model
     keeps_no_sync: bool = False  # FSDP follows the caller's `no_sync`, which must end with each window's last batch
+    has_idle_ranks: bool = False  # the last batch of each window is `idle` on some ranks
 
 
 @dataclass

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import xxhash
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, SignalException
@@ -21,6 +20,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from resilient.common import run_folder
 from resilient.supervision import forkserver, memory_files
 from resilient.supervision.exit_notes import AgentMemory, final_code
+from resilient.supervision.nodes import Nodes, meeting
 from resilient.supervision.rendezvous import Launcher, host_store
 
 T = TypeVar("T")
@@ -29,16 +29,10 @@ TORCH_LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn", "to
 AGENT_RESTARTS = 1000  # a backstop: the ranks keep the real budget, which progress refills
 
 
-class Nodes(NamedTuple):
-    number: int
-    ranks_each: int
-    rendezvous: str | None  # the host and port at which several meet
-
-
 def run_ranks(main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: Nodes, slow_timeout_s: float) -> int:
     """Call `main` in each rank until all return, and give the exit code.
 
-    Raises SignalException if a signal has ended the ranks before they could save.
+    Raises SignalException if a signal has ended the ranks before they could save, and NodesLost.
     """
     one_node = nodes.number == 1
     elastic = [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic.")]
@@ -48,15 +42,14 @@ def run_ranks(main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: N
     save_s = int(os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(int(slow_timeout_s))))
     forkserver.start()
     handlers = {number: signal.getsignal(number) for number in forkserver.STOP_SIGNALS}
-    patience_s = math.ceil(slow_timeout_s)  # another node may still be in its prebuild
     config = LaunchConfig(
         min_nodes=nodes.number,
         max_nodes=nodes.number,
         nproc_per_node=nodes.ranks_each,
         run_id=xxhash.xxh3_64_hexdigest(folder.name.encode()),
-        rdzv_backend="static" if one_node else "c10d",
-        rdzv_endpoint="127.0.0.1:0" if one_node else str(nodes.rendezvous),
-        rdzv_configs={"rank": 0} if one_node else {"join_timeout": patience_s, "read_timeout": max(patience_s, 60)},
+        rdzv_backend="static",  # `meeting` changes that for several nodes
+        rdzv_endpoint="127.0.0.1:0",
+        rdzv_configs={"rank": 0},
         max_restarts=AGENT_RESTARTS,
         monitor_interval=0.05,
         start_method="forkserver",
@@ -68,10 +61,14 @@ def run_ranks(main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: N
     store = host_store()
     held = run_folder.lock(folder, "job") if one_node else None
     try:
-        with _time_to_save(save_s), memory_files.held_for(nodes.ranks_each) as files:
+        others = nullcontext() if one_node else meeting(config, nodes, store, slow_timeout_s)
+        with _time_to_save(save_s), memory_files.held_for(nodes.ranks_each) as files, others:
             return max(elastic_launch(config, main)(job, Launcher(os.getpid(), store.port, one_node, files)).values())
-    except SignalException:  # the agent then drops the ranks' exit codes, but their notes say whether they saved
-        if (code := final_code(AgentMemory(store, slot).get("note") for slot in range(nodes.ranks_each))) is None:
+    except SignalException as interrupt:  # the ranks' exit codes are lost, but their notes say whether they saved
+        notes = [AgentMemory(store, slot).get("note") for slot in range(nodes.ranks_each)]
+        if any(note.get("why") == "regrouped" for note in notes):
+            return 128 + interrupt.sigval
+        if (code := final_code(notes)) is None:
             raise
         return code
     except (ChildFailedError, RendezvousError) as error:

@@ -81,12 +81,12 @@ class ExitNotes:
         """The rank's file of stacks, and the name that the sentinel gives it when the rank is frozen."""
         return self.folder / f"stack-{rank}.txt", self.folder / f"frozen-{rank}.txt"
 
-    def read(self, world_size: int, remembered: list[dict[str, Any]]) -> Exits:
+    def read(self, world_size: int, remembered: list[dict[str, Any]], from_files: bool = True) -> Exits:
         """The last group's notes. `remembered` holds those that the ranks have found in their agents' stores."""
         by_rank = {note["rank"]: note for note in remembered if note}
         exits = Exits([], [], [])
         for rank in range(world_size):
-            note = by_rank.get(rank) or read_json(self.folder / f"rank-{rank}.json")
+            note = by_rank.get(rank) or (read_json(self.folder / f"rank-{rank}.json") if from_files else {})
             path, frozen = self.stack_files(rank)
             dump, when = "", 0.0
             if os.path.exists(frozen):  # noqa: PTH110 - it does not raise if the folder is away

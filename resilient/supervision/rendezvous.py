@@ -31,6 +31,11 @@ class Launcher(NamedTuple):
         """This rank's."""
         return open_those_of(self.pid, self.memory_files[int(os.environ["LOCAL_RANK"])]) if self.memory_files else []
 
+    @property
+    def name(self) -> str:
+        """It tells the launchers of a job apart, also one that has taken another's place on the same machine."""
+        return f"{socket.gethostname()}/{self.pid}/{self.port}"
+
 
 def host_store() -> dist.TCPStore:
     """The store of our own agent, which only this machine can reach."""

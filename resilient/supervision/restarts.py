@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from resilient.common.run_folder import read_json
 from resilient.common.storage import RowLog, replace_text
@@ -72,6 +72,47 @@ def blame(
     return Blame("hung", behind, f"no progress{waited}{on_ranks(behind)}{where}", stack)
 
 
+class Members(NamedTuple):
+    """The nodes of a group of ranks. Each rank keeps them in its agent's store, for the next group."""
+
+    number: int  # it rises with each group
+    nodes: list[str]  # by rank, the name of its launcher
+
+    @staticmethod
+    def latest(remembered: Sequence[dict[str, Any]]) -> Members | None:
+        return max((Members(**own) for own in remembered if own), default=None)
+
+
+@dataclass(frozen=True)
+class Change:
+    """Of the nodes, from one group to the next. Each list gives the name of each rank's launcher."""
+
+    before: Sequence[str] = ()
+    now: Sequence[str] = ()
+
+    @property
+    def lost(self) -> list[int]:
+        """Ranks, as the last group numbered them."""
+        present = set(self.now)
+        return [rank for rank, node in enumerate(self.before) if node not in present]
+
+    def blame(self, notes: list[dict[str, Any]]) -> Blame | None:
+        """None if the nodes are not why the last group ended."""
+        if lost := self.lost:
+            hosts = [node.partition("/")[0] for node in dict.fromkeys(self.before[rank] for rank in lost)]
+            which = "a node" if len(hosts) == 1 else f"{len(hosts)} nodes"
+            ranks = on_ranks(lost).removeprefix(" on ")
+            return Blame("killed", lost, f"the run lost {which} ({', '.join(hosts)}), with {ranks}")
+        if any(note.get("why") == "regrouped" for note in notes):
+            why = "a node has come" if len(self.now) > len(self.before) else "the nodes had to meet anew"
+            return Blame("regrouped", [], f"{why}, so the ranks saved and left")
+        return None
+
+    def describe(self) -> str:
+        before, now = len(set(self.before)), len(set(self.now))
+        return f" The run goes on with {now} node{'s' * (now > 1)} in place of {before}." if now != before else ""
+
+
 def last_collectives(notes: list[dict[str, Any]]) -> str:
     """Of the ranks that have noted theirs, as the end of a message."""
     calls = {rank: last_calls.LastCalls.from_json(note["calls"]) for rank, note in enumerate(notes) if "calls" in note}
@@ -103,26 +144,33 @@ class RestartBudget:
         self.record = {}
         self._file.unlink(missing_ok=True)
 
-    def spend(self, exits: Exits, agents_count: int, step: int) -> Event:
-        """Record a restart from `step`, or the stop if none are left. `agents_count` covers unrecorded restarts."""
+    def spend(self, exits: Exits, agents_count: int, step: int, change: Change | None = None) -> Event:
+        """Record a restart from `step`, or the stop if none are left. `agents_count` covers unrecorded restarts.
+
+        A shrink is free, since the nodes run out first. So is a regrowth, since the ranks save for it.
+        """
+        change = change or Change()
+        of_nodes = change.blame(exits.notes)
+        is_free = of_nodes is not None and (not change.lost or len(change.now) < len(change.before))
         before = {"count": 0, "step": 0, "total": 0, **self.record}
         total = max(before["total"] + 1, agents_count)
-        count = before["count"] + total - before["total"] if step <= before["step"] else 1
+        spent = 0 if is_free else total - before["total"]
+        count = before["count"] + spent if step <= before["step"] else min(spent, 1)
         self.record, disk_full = {"count": count, "step": max(step, before["step"]), "total": total}, False
         try:
             replace_text(self._file, json.dumps(self.record))
         except OSError:
             disk_full = True
-        found = blame(exits.notes, exits.dumps, exits.dumped_at, disk_full)
+        found = of_nodes or blame(exits.notes, exits.dumps, exits.dumped_at, disk_full)
         if count <= self.limit:
-            action, remedy = "restart", f"All ranks were restarted from step {step}."
+            action, remedy = "restart", f"All ranks were restarted from step {step}.{change.describe()}"
         else:
             advice = ADVICE.get(found.cause, "Look at that rank's log, and at its machine's memory and network.")
             action, remedy = "stop", f"Stopped, because {self.limit} restarts brought no newer checkpoint. {advice}"
         last = RowLog(self.run / "metrics.jsonl").last
         attempt, reached = last.get("attempt", 0), last.get("step", 0)
         message = f"step {reached}: {found.text}. {remedy}{self._stack(found, attempt)}"
-        if found.cause != "crashed":
+        if found.cause != "crashed" and not of_nodes:
             message += last_collectives(exits.notes)
         event = Event(attempt, reached, action, found.cause, found.ranks, [], None, message)
         EventLog(self.run, first=True).record(event)

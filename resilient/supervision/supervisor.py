@@ -39,6 +39,7 @@ class Supervisor:
         self._slow = True
         self.can_save = False  # until then, a signal ends the rank at once
         self.signal = 0
+        self.may_regroup = self.must_regroup = False  # the latter when the agent asks it to save and leave
         self._launcher = psutil.Process(launcher) if launcher else None
         self._neighbours: list[psutil.Process] = []
         self._leaving = False
@@ -106,6 +107,8 @@ class Supervisor:
     def _on_beat(self, watch: HangWatch) -> None:
         if self._launcher and not _alive(self._launcher):
             exit_now(RESTART_ME)
+        if self.may_regroup and self.notes.memory.get("group is").get("changing"):
+            self.must_regroup = True
         if self.signal and watch.idle_beats > 1 and not self._leaving and not all(map(_alive, self._neighbours)):
             exit_now(RESTART_ME)  # NCCL gives no error when a peer dies, and there is nobody left to save with
         limit_s = self.slow_timeout_s if watch.seen.patient else watch.seen.timeout_s
@@ -126,7 +129,7 @@ class Supervisor:
         if numbers and not self._leaving:
             self._heard(numbers[0])
             self.note("signalled")
-            if not self.can_save:
+            if not self.can_save or self.notes.memory.get("group is").get("broken"):
                 exit_now(128 + numbers[0])
 
 

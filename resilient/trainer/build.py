@@ -53,7 +53,8 @@ def build(job: Job, world_size: int, build_recipe: Callable[[], Recipe]) -> Buil
         recipe.model.train()
     if not any(parameter.requires_grad for parameter in recipe.model.parameters()):
         raise InputError("the recipe's model has no parameter to train")
-    stopping = Stopping(settings.runner, recipe, Selection(recipe), world_size)
+    full_size = job.full_size or world_size
+    stopping = Stopping(settings.runner, recipe, Selection(recipe), full_size)
     recipe = replace(recipe, evaluate=evaluation_of(recipe))
     if sharded := settings.runner.strategy == "fsdp" and world_size > 1:
         from resilient.trainer import sharding  # FSDP is slow to import
@@ -65,8 +66,9 @@ def build(job: Job, world_size: int, build_recipe: Callable[[], Recipe]) -> Buil
     place_state(recipe, accelerator.device)
     optimizers, grouping = build_optimizers(job, recipe)
     schedules = {name: [_schedule(job, recipe, one, stopping) for one in own] for name, own in optimizers.items()}
+    has_idle_ranks = settings.runner.gradient_accumulation_steps * full_size % world_size > 0
     engine: Engine = build_engine(
-        Environment(accelerator.device, world_size, supervised=True),
+        Environment(accelerator.device, world_size, supervised=True, has_idle_ranks=has_idle_ranks),
         model,
         optimizers.get(None, optimizers),
         scheduler=schedules.get(None, schedules),

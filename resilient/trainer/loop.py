@@ -34,6 +34,7 @@ from resilient.trainer.tracking.console import Progress
 from resilient.trainer.tracking.fan_out import Tracker
 
 INTERRUPT = "interrupt"
+REGROUPING = "regrouping"  # the status of ranks that have saved, so that the agents can take in a node
 TIME_IS_UP = "The time of runner.time_limit_s is nearly up"
 
 
@@ -116,6 +117,9 @@ class Trainer:
                         if reason := self.bad_data.report_outage():
                             self._follow_events()
                             return "stopped", reason
+                        regroups, leaves = zip(*self.ranks.gather((self.supervisor.must_regroup, self._must_leave())))
+                        if any(regroups) and not any(leaves):
+                            return REGROUPING, None
                         cause = "A signal arrived" if any(self.ranks.gather(self.supervisor.signal)) else TIME_IS_UP
                         return "interrupted", f"{cause}. Run the same command again to go on."
                     if sound and self._finish():
@@ -134,8 +138,8 @@ class Trainer:
 
     def _attempt(self) -> Report | None:
         """None if a rank gave up waiting for its data. Nothing has changed then."""
-        started, step, window = time.perf_counter(), self.step, self.runner.gradient_accumulation_steps
-        if self._must_leave():
+        started, step, window = time.perf_counter(), self.step, self.stream.window
+        if self._must_leave() or self.supervisor.must_regroup:
             self.engine.mail.send(INTERRUPT)
         self.supervisor.slow |= self.stream.must_start
         position, place = self.stream.position, self.checkpoints.rewinder.before_attempt()
@@ -164,7 +168,8 @@ class Trainer:
             self.metrics["train/loss"] = report.loss
         if self.rows:
             row = {"attempt": report.attempt, "step": report.step, "applied": report.applied, **report.metrics()}
-            row["train/samples_per_second"] = window * self.stream.stride / (time.perf_counter() - started)
+            samples = self.runner.gradient_accumulation_steps * self.stream.stride
+            row["train/samples_per_second"] = samples / (time.perf_counter() - started)
             self.rows.append(row)
             self.tracker.row(row)
             self.tracker.findings(report)
@@ -173,6 +178,8 @@ class Trainer:
 
     def _next_batch(self) -> Batch:
         if not self.waiter.gave_up:
+            if self.stream.sits_out():
+                return Batch(None, [], filled=0.0, idle=True)
             with suppress(GaveUp):
                 started = time.perf_counter()
                 batch, loaded = self.stream.next()

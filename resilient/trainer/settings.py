@@ -23,6 +23,7 @@ class Runner:
     cpu_fallback: bool = True
     num_processes: int = at_least(1, 1)
     num_nodes: int = at_least(1, 1)
+    min_nodes: int | None = at_least(1, None)
     rendezvous: str | None = None
     strategy: Literal["ddp", "fsdp"] = "ddp"
     shard_size: int | None = at_least(2, None)
@@ -113,3 +114,4 @@ class Job:
     build_scheduler: Callable[..., Any] | None = None  # None for a built-in schedule
     started: float = field(default_factory=time.time)  # when the command did
     queued_s: float = 0.0  # since then, behind earlier jobs of a sweep
+    full_size: int | None = None  # the ranks of all its nodes, if it may run on fewer

@@ -10,7 +10,8 @@ import pytest
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.api import MultiprocessContext
 
-from resilient.supervision.agent import Nodes, run_ranks
+from resilient.supervision.agent import run_ranks
+from resilient.supervision.nodes import Nodes
 from tests.support.commands import Command
 
 

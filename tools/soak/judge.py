@@ -79,10 +79,13 @@ def _final_losses(plan: Plan, final: Path) -> list[float]:
 
 
 def _needless_restarts(notes: Notes) -> Iterator[str]:
-    """A watchdog or a launcher would otherwise hide a deadlock or a crash."""
-    explained = True
+    """A watchdog or a launcher would otherwise hide a deadlock or a crash. Each node that comes back explains one."""
+    explained, returns = True, 0
     for note in notes:
-        if note["what"] == "start" and not explained:
+        returns += note["what"] == "back"
+        if note["what"] == "start" and not explained and returns:
+            returns -= 1
+        elif note["what"] == "start" and not explained:
             yield "the ranks were restarted, though none had been killed or hung"
         if note["what"] == "start" or note.get("kind") in PROCESS_FAULTS:
             explained = note["what"] != "start"

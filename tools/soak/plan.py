@@ -24,6 +24,7 @@ class Setting:
     precision: str = "fp32"
     workers: int = 0  # of each rank's loader
     ranks: tuple[int, ...] = (2, 3, 4)
+    nodes: bool = False  # each rank has a launcher of its own, and the job goes on with two
 
 
 SETTINGS = {
@@ -41,6 +42,9 @@ SETTINGS = {
     "watch, FSDP2": Setting(host="watch", sharded=True, ranks=(2,)),
     "Simulated device": Setting(simulated=True, ranks=(2, 3)),
     "Simulated device, FSDP2": Setting(sharded=True, simulated=True, ranks=(2,)),
+    "Nodes": Setting(nodes=True, ranks=(3,)),
+    "Nodes, FSDP2": Setting(nodes=True, sharded=True, ranks=(3,)),
+    "Nodes, simulated device": Setting(nodes=True, simulated=True, ranks=(3,)),
 }
 VARIANTS = [(name, ranks) for ranks in (2, 3, 4) for name, setting in SETTINGS.items() if ranks in setting.ranks]
 # The cheaper ones come twice in each round.
@@ -55,13 +59,14 @@ PASS_FAULTS = {"nan_gradient": 20, "nan_activation": 10, "oom_forward": 14, "oom
 PASS_FAULTS |= FP16_FAULTS
 UPDATE_FAULTS = {"oom_in_an_update": 1, "nan_moment": 1}
 WEIGHT_FAULTS = {"nan_weight": 3, "drifted_weight": 4, "wrecked_update": 1.2}
-PROCESS_FAULTS = {"killed_rank": 0.8, "hung_rank": 0.35, "killed_in_a_save": 1}
+NODE_FAULTS = {"killed_node": 1.2, "frozen_node": 1}
+PROCESS_FAULTS = {"killed_rank": 0.8, "hung_rank": 0.35, "killed_in_a_save": 1} | NODE_FAULTS
 STORAGE_FAULTS = {"data_outage": 2, "folder_outage": 1, "full_disk": 1}
 # The mean number of each in a run.
 RATES = SAMPLE_FAULTS | PASS_FAULTS | UPDATE_FAULTS | WEIGHT_FAULTS | PROCESS_FAULTS | STORAGE_FAULTS
 IN_A_RECOVERY = {
     "nan_gradient": 5, "nan_activation": 3, "oom_forward": 4, "oom_backward": 4, "nan_weight": 1, "drifted_weight": 0.5,
-    "killed_rank": 0.3, "hung_rank": 0.1,
+    "killed_rank": 0.3, "hung_rank": 0.1, "killed_node": 0.3,
 }  # fmt: skip
 AFTER_A_RESTART = {"nan_weight": 0.5, "wrecked_update": 0.3, "oom_backward": 0.5}
 # Under `protect`, an outage stops the run, and writing checkpoints stays the host's own business.
@@ -143,6 +148,8 @@ def _applies(kind: str, setting: Setting) -> bool:
         return kind in WATCHED
     if kind == "drifted_weight":  # it shows only beside a replica
         return not setting.sharded or setting.shard_size is not None
+    if kind in NODE_FAULTS:
+        return setting.nodes
     if kind in FP16_FAULTS:
         return setting.precision == "fp16"
     if kind in WORKER_FAULTS or (kind == "data_outage" and setting.workers):  # a worker does not know the step

@@ -29,6 +29,8 @@ def command(plan: Plan, folder: Path) -> list[str]:
         "validation_steps": 3 * SAVE_STEPS, "strategy": "fsdp" if setting.sharded else "ddp",
         "shard_size": setting.shard_size or "null", "num_workers": setting.workers,
     }  # fmt: skip
+    if setting.nodes:
+        runner |= {"num_processes": 1, "num_nodes": plan.ranks, "min_nodes": 2}
     return [
         __name__ if setting.simulated else "resilient.train", f"run_dir={folder / 'run'}", f"seed={plan.seed}",
         f"++recipe._target_={__name__}.build", f"++recipe.folder={folder}", "wandb.mode=disabled", "ema.decay=0.9",

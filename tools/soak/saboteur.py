@@ -8,10 +8,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -22,7 +23,9 @@ from tools.soak.ledger import Ledger
 from tools.soak.plan import FP16_FAULTS, PASS_FAULTS, SAMPLE_FAULTS, UPDATE_FAULTS, WEIGHT_FAULTS, WORKER_FAULTS, Strike
 from tools.soak.workload import Batch, Samples
 
-AT_ONCE = {*WEIGHT_FAULTS, "killed_rank", "hung_rank"}
+NODE_SIGNALS = {"killed_node": signal.SIGKILL, "frozen_node": signal.SIGSTOP}
+LAUNCHER = "SOAK_LAUNCHER"  # the variable that holds the pid of a node's launcher
+AT_ONCE = {*WEIGHT_FAULTS, *NODE_SIGNALS, "killed_rank", "hung_rank"}
 GAINS = {"nan_sample": math.nan, "absurd_sample": 1e7}
 
 
@@ -36,6 +39,14 @@ def is_recovering() -> bool:
 
 def die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def signal_node(launcher: int, number: int) -> None:
+    """The launcher and all that it has started. If the caller is one of them, it comes last."""
+    processes = [first := psutil.Process(launcher), *first.children(recursive=True)]
+    for process in sorted(processes, key=lambda own: own.pid == os.getpid()):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def hang() -> None:
@@ -140,6 +151,8 @@ class Saboteur:
             noise = torch.Generator().manual_seed(strike.place)
             for weight in weights:
                 weight += 3 * torch.randn(weight.shape, generator=noise).to(weight)
+        elif strike.kind in NODE_SIGNALS:
+            signal_node(int(os.environ[LAUNCHER]), NODE_SIGNALS[strike.kind])
         elif strike.kind == "killed_rank":
             die()
         else:

@@ -15,7 +15,7 @@ WORDS = {
     "wrecked_update": "Wrecked update", "killed_rank": "Killed rank", "hung_rank": "Hung rank",
     "killed_in_a_save": "Rank killed in a save", "data_outage": "Outage of the data",
     "folder_outage": "Outage of the run folder", "full_disk": "Full disk",
-    "absurd_sample": "A sample is finite but absurd",
+    "absurd_sample": "A sample is finite but absurd", "killed_node": "Killed node", "frozen_node": "Frozen node",
     "fatal_sample": "A sample kills its loader worker", "hanging_sample": "A sample hangs its loader worker",
     "forward_overflow": "fp16 overflow in forward", "backward_overflow": "fp16 overflow in backward",
     "oom_in_an_update": "Out of memory in the optimizer", "nan_moment": "NaN in the optimizer's state",

@@ -53,7 +53,7 @@ class DataParallel(Distributed):
             )
 
     def begin(self, objective: Objective, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
-        super().begin(objective, precision, loss_scale, accumulation, uneven)
+        super().begin(objective, precision, loss_scale, accumulation, uneven or self.has_idle_ranks)
         reducer = self.reducer
         reducer.reset()
         reducer.buckets.stop_collecting()

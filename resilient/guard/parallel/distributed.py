@@ -25,6 +25,7 @@ from resilient.guard.step.vote import MAX_TERMS, ON_DEVICE, WIDTH, Flags, Vote
 class Distributed(BaseStrategy):
     """Owns what is known about each loss's own collectives."""
 
+    has_idle_ranks = False  # in the last micro-batch of each window
     _lockstep: Lockstep
     _couplings: dict[Objective, Coupling]  # of the losses for which a window has shown it
 

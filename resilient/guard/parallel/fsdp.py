@@ -59,6 +59,7 @@ class FullyShardedDataParallel(Distributed):
 
     def backward(self, micro_batch: MicroBatch, last: bool) -> None:
         self.ranks.heartbeats += 1
+        self._lockstep.takes_turns |= last and self.has_idle_ranks  # which is slow, so no sooner
         with self._units.listening(may_defer=self._keeps_no_sync and not (last or self._lockstep.takes_turns)):
             self._lockstep.run(micro_batch, self._local, None)
 

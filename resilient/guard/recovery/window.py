@@ -341,6 +341,8 @@ class WindowRecovery:
         """A loss that gathers from all ranks needs as many samples on each. Returns whether any rank left out more."""
         cut = 0
         for batch in self._window:
+            if any(self._ranks.gather(batch.batch.idle)):  # its collectives are imitated
+                continue
             own = (len(batch.kept) if batch.filled else 0, batch.layout)
             counts, layouts = zip(*self._ranks.gather(own))
             fitting = (layout for layout in layouts if layout and layout.size(batch.batch.data))

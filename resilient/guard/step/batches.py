@@ -56,6 +56,7 @@ class Batch:
     last_given: Original | None = None  # of what a named loss has had in its last pass or trial
     why_uncut: str = NO_LAYOUT  # what to say if it cannot be taken apart; a caller may add its own advice
     suspect: bool = False  # it may hold an index that would cost the device, so it is run with checked indices
+    idle: bool = False  # it is empty by design, since this rank has a micro-batch fewer than others
 
     @staticmethod
     def of_samples(samples: Sequence[Any], collate: Callable[[list[Any]], Any], indices: Sequence[int] | None) -> Batch:

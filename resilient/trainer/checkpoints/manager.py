@@ -59,7 +59,7 @@ class CheckpointManager:
         self._wait_s, self._waited_s = min(options.disk_wait_s, options.slow_timeout_s), 0.0
         self._holds_live_tensors = False  # the last checkpoint, if there was no room for a snapshot
         self.disk_full = False  # whether that stopped the run
-        self._batch = {"ranks": self.ranks.size, "samples": stream.stride * runner.gradient_accumulation_steps}
+        self._batch = {"ranks": stream.parts, "samples": stream.stride * runner.gradient_accumulation_steps}
         self._meaning, self._grouping = meaning_of(recipe), grouping
         self._trusted, self._saved = True, False  # of the state that the run starts from
         self._lasting = LastingSnapshots(memory_files, self.ranks, runner.shards(self.ranks.size))

@@ -25,7 +25,11 @@ Place = dict[str, Any]
 
 
 class Stream:
-    """Over a map-style dataset."""
+    """Over a map-style dataset.
+
+    A batch has a part for each rank of the whole job. If nodes are missing, the parts of a window's batches are dealt
+    to the ranks that are left, in turn. So the micro-batches, their seeds and the saved place stay what they were.
+    """
 
     def __init__(self, recipe: Recipe, job: Job, waiter: Waiter, quarantine: Quarantine, smallest: int) -> None:
         settings, ranks = job.settings, waiter.ranks
@@ -37,7 +41,12 @@ class Stream:
         quarantine.hand_to_loader(job.folder / "quarantine.tsv" if ranks.first else None, self.name, self.size)
         self.loader = Loader(self.reader, waiter, self.runner.num_workers, job.folder, "train")
         self.source = PatientLoader(self.loader, self.size or 0, settings.recovery.max_bad_share, quarantine.entries)
-        self.stride = self.runner.train_batch_size * ranks.size
+        self.parts = job.full_size or ranks.size
+        self.stride = self.runner.train_batch_size * self.parts
+        in_a_window = self.parts * self.runner.gradient_accumulation_steps
+        self.window = -(-in_a_window // ranks.size)  # its turns; a rank may sit out the last
+        self._own = [number % self.parts for number in range(ranks.rank, in_a_window, ranks.size)]  # a part each turn
+        self._turn = 0
         self.position = 0  # samples handed out, over all ranks; a rollback does not rewind it
         self.slot = 0  # of the next batch in the order of training; a rollback rewinds it
         self.detours = Detours()
@@ -47,6 +56,10 @@ class Stream:
         self._ahead: Generator[Loaded, None, None] | None = None
         if self.size == 0:
             raise InputError("the recipe's train_data is empty")
+        if job.full_size and self.size is None and getattr(recipe.train_data, "sharded", False):
+            raise InputError(
+                "runner.min_nodes needs train_data that is not sharded, or a lost node's share would be lost"
+            )
         if recipe.lengths is not None and len(recipe.lengths) != self.size:
             raise InputError(f"the recipe gives {len(recipe.lengths)} lengths for {self.size} training samples")
 
@@ -55,8 +68,8 @@ class Stream:
         """Whether the next batch may rightly take long."""
         return self._ahead is None and self.runner.num_workers > 0
 
-    def seed_for(self, purpose: str, position: int) -> int:
-        return rng.derive(self.seed, self.rollbacks, self.ranks.rank, purpose, position)
+    def seed_for(self, purpose: str, position: int, part: int) -> int:
+        return rng.derive(self.seed, self.rollbacks, part, purpose, position)
 
     def reseed(self, rollbacks: int) -> None:
         self.rollbacks = rollbacks
@@ -67,13 +80,21 @@ class Stream:
             self._ahead.close()
         self._ahead = None
 
+    def sits_out(self) -> bool:
+        """Ask before each `next`. If no part is left for this rank in the window, that uses up its turn."""
+        if idle := self._turn == len(self._own):
+            self._turn = 0
+        return idle
+
     def next(self) -> tuple[Batch, Loaded]:
         """The next micro-batch. The global generators are left seeded for its forward."""
-        self.slot = next(self._slots())
-        loaded = self._load()
-        rng.seed(seed := self.seed_for("model", self.position), self.ranks.device)
-        self.position += self.stride
-        self.slot += 1
+        self.slot, part = next(self._slots()), self._own[self._turn]
+        loaded = self._load(part)
+        rng.seed(seed := self.seed_for("model", self.position, part), self.ranks.device)
+        self._turn = (self._turn + 1) % self.window
+        if self._is_last(part):
+            self.position += self.stride
+            self.slot += 1
         share = len(loaded.indices) / self.runner.train_batch_size
         return Batch(loaded.data, loaded.indices, share, partial(self._take, loaded), self.name, seed), loaded
 
@@ -82,35 +103,48 @@ class Stream:
         detours = self.detours
         return (slot for slot in itertools.count(self.slot) if detours.batch_at(slot) not in detours.left_out)
 
+    def _is_last(self, part: int) -> bool:
+        """Of this rank's parts of a batch. It has at least one of each."""
+        return part + self.ranks.size >= self.parts
+
+    def _to_come(self, batches: Iterator[tuple[int, int]], turn: int) -> Iterator[tuple[int, int, int]]:
+        """The slot, the position and the part of each micro-batch of this rank, from `turn` on."""
+        batch = next(batches)
+        for part in itertools.chain(self._own[turn:], itertools.cycle(self._own)):
+            yield *batch, part
+            if self._is_last(part):
+                batch = next(batches)
+
     def _order(self) -> Order:
         assert self.size is not None
         return Order(self.size, self.stride, rng.derive(self.seed, self._shuffle), self.recipe.lengths, self._mixing)
 
-    def _load(self) -> Loaded:
+    def _load(self, part: int) -> Loaded:
         if self.quarantine.any_fatal and not self.loader.workers:
             self.loader.isolate()
             self.close()
         if self._ahead is None:
             self._request = partial(self._request_in, self._order())
-            requests = map(self._request, self._slots(), itertools.count(self.position, self.stride))
+            batches = zip(self._slots(), itertools.count(self.position, self.stride))
+            requests = itertools.starmap(self._request, self._to_come(batches, self._turn))
             self._ahead = self.source.batches(requests, pin=self.ranks.device.type == "cuda")
         loaded = next(self._ahead)
         if self.loader.workers and self.quarantine.entries:
-            request = self._request(self.slot, self.position)
+            request = self._request(self.slot, self.position, part)
             if request != loaded.request:  # the quarantine has grown since the workers were asked
                 return self.source.read(request)
         return loaded
 
-    def _request_in(self, order: Order, slot: int, position: int) -> Request:
-        size = self.runner.train_batch_size
-        indices = order.at(self.detours.batch_at(slot) * self.stride)[self.ranks.rank * size :][:size]
+    def _request_in(self, order: Order, slot: int, position: int, part: int) -> Request:
+        size, seed = self.runner.train_batch_size, self.seed_for("data", position, part)
+        indices = order.at(self.detours.batch_at(slot) * self.stride)[part * size :][:size]
         if not self.quarantine.entries:
-            return Request(tuple(indices), self.seed_for("data", position))
+            return Request(tuple(indices), seed)
         # A resumed run meets the window in which a sample was found again, and must treat it as it did then.
         window_end = position + self.stride * self.runner.gradient_accumulation_steps
         known, dropped = (self.quarantine.of_kind(indices, "content", until) for until in (position, window_end))
         skipped = known | self.quarantine.of_kind(indices, "fatal")  # an unreadable one is tried each time it comes
-        return Request(tuple(i for i in indices if i not in skipped), self.seed_for("data", position), dropped - known)
+        return Request(tuple(i for i in indices if i not in skipped), seed, dropped - known)
 
     def _take(self, loaded: Loaded, rows: Sequence[int]) -> Any:
         state = rng.capture(self.ranks.device)
@@ -136,7 +170,7 @@ class Stream:
             cursor -= place["behind"] * place["stride"]
         if place["shuffle"] != self._shuffle:
             self._shuffle, self.detours = place["shuffle"], Detours()
-        self.slot = max(cursor, 0) // self.stride
+        self.slot, self._turn = max(cursor, 0) // self.stride, 0
 
     def go_back(self, place: Place) -> int:
         """Collective. Returns the number of samples that cannot be read again, and are passed over."""
@@ -188,9 +222,9 @@ class Stream:
 
 
 class _Read(NamedTuple):
-    """This rank's part of a batch of an iterable dataset, and where the batch began."""
+    """The parts of an iterable dataset's batch that may be this rank's, and where the batch began."""
 
-    samples: list[Drawn]
+    parts: dict[int, list[Drawn]]
     epoch: int
     offset: int
 
@@ -206,6 +240,7 @@ class IterableStream(Stream):
     _first = 0  # the batch that begins there, until `_reordered` has been made
     _pass: Pass | None = None
     _reordered: Reordered[_Read] | None = None
+    _in_hand: _Read  # the batch in `slot`
     _repeats = True  # until it has given other data when it was opened again
 
     @property
@@ -216,18 +251,19 @@ class IterableStream(Stream):
     def _sharded(self) -> bool:
         return bool(getattr(self.recipe.train_data, "sharded", False))
 
-    def _load(self) -> Loaded:
+    def _load(self, part: int) -> Loaded:
         if self._reordered is None:
             self._reordered = Reordered(self.detours, iter(self._read, None), self._first, self.slot)
         while self._reordered.slot <= self.slot:  # past those that are left out
-            read = next(self._reordered)
-        return assemble(self.reader, read.samples, self.seed_for("data", self.position), self.waiter)
+            self._in_hand = next(self._reordered)
+        return assemble(self.reader, self._in_hand.parts[part], self.seed_for("data", self.position, part), self.waiter)
 
     def _read(self) -> _Read:
         size, rank, start = self.runner.train_batch_size, self.ranks.rank, (self.epoch, self.offset)
         if self._sharded:
-            return _Read([self._draw(rank) for _ in range(size)], *start)
-        return _Read([self._draw(0) for _ in range(self.stride)][rank * size :][:size], *start)
+            return _Read({rank: [self._draw(rank) for _ in range(size)]}, *start)
+        drawn = [self._draw(0) for _ in range(self.stride)]
+        return _Read({part: drawn[part * size :][:size] for part in self._own}, *start)
 
     def _draw(self, shard: int) -> Drawn:
         dataset = self.recipe.train_data

@@ -30,15 +30,15 @@ from resilient.guard.parallel.hangs import exit_now
 from resilient.guard.parallel.ranks import PeerLost, Ranks
 from resilient.reporting.page import write_closing_report
 from resilient.supervision import memory_files
-from resilient.supervision.exit_notes import ExitNotes, final_code
+from resilient.supervision.exit_notes import ExitNotes, Exits, final_code
 from resilient.supervision.memory_files import Label
 from resilient.supervision.rendezvous import Launcher, Rendezvous, agent_memory
-from resilient.supervision.restarts import RestartBudget
+from resilient.supervision.restarts import Change, Members, RestartBudget
 from resilient.supervision.supervisor import RESTART_ME, Supervisor
 from resilient.trainer.checkpoints import files
 from resilient.trainer.data.device_asserts import note_assert
 from resilient.trainer.folder_outages import FolderAway, Patience
-from resilient.trainer.loop import Trainer
+from resilient.trainer.loop import REGROUPING, Trainer
 from resilient.trainer.settings import Job
 from resilient.trainer.stopping import OUT_OF_TIME
 from resilient.trainer.tracking import console
@@ -86,6 +86,8 @@ class RankProcess:
             self.notes, self.options.hang_timeout_s, self.options.slow_timeout_s, launcher.pid if launcher else None
         )
         self._memory_files = launcher.open_memory_files() if launcher else []
+        self._node = launcher.name if launcher and not launcher.one_node else None
+        self.supervisor.may_regroup = self._node is not None
         self.trainer: Trainer | None = None
         self.tracker: Tracker | None = None
         self._restart: Event | None = None  # that started this group; on the first rank
@@ -122,29 +124,46 @@ class RankProcess:
     def _arrive(self, rendezvous: Rendezvous) -> int | None:
         """The exit code, if the run is over. It needs no backend, so the budget also holds when that cannot connect."""
         agents_count = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-        known = rendezvous.collect([agents_count, self.memory.get("note"), self.memory.get("restarts")])
+        known = rendezvous.collect([agents_count, self._node, *map(self.memory.get, ("note", "restarts", "members"))])
         labels = rendezvous.collect(memory_files.labels_in(self._memory_files))
         verdict = None
         if self.rank == 0:
-            counts, notes, records = map(list, zip(*known))
+            counts, nodes, notes, records, groups = map(list, zip(*known))
+            members, change = Members(0, nodes), None
+            if last := Members.latest(groups):  # a node that was away may remember an earlier group
+                notes = [note for note, group in zip(notes, groups) if group.get("number") == last.number]
+                members, change = Members(last.number + 1, nodes), Change(last.nodes, nodes)
             budget = RestartBudget(self.job.folder, self.options.max_restarts, records)
             snapshots = [Label(*label) for own in labels for label in own]
-            verdict = [self._review(budget, max(counts), notes, snapshots), budget.record]
-        code, record = rendezvous.share(verdict)
+            verdict = [self._review(budget, max(counts), notes, snapshots, change), budget.record, members._asdict()]
+        code, record, group = rendezvous.share(verdict)
         self.memory.set("restarts", record)
+        if self._node:
+            self.memory.set("members", group)
         if code is None and self.rank > 0:
             console.set_up_logging(self.rank, self.job.folder)
         return code
 
     def _review(
-        self, budget: RestartBudget, agents_count: int, remembered: list[dict[str, Any]], snapshots: list[Label]
+        self,
+        budget: RestartBudget,
+        agents_count: int,
+        remembered: list[dict[str, Any]],
+        snapshots: list[Label],
+        change: Change | None,
     ) -> int | None:
         """The first rank claims the folder and reads how the last group ended. The exit code, if the run is over."""
         folder = self.job.folder
-        exits = self.notes.read(self.size, remembered) if agents_count else None
+        exits: Exits | None
+        if change:  # a lost node that wakes writes its files under the numbers of other ranks
+            exits = self.notes.read(len(change.before), remembered, from_files=False)
+        else:
+            exits = self.notes.read(self.size, remembered) if agents_count else None
         if exits and (code := final_code(exits.notes)) is not None:
             return code
         names = ["rank"] if self.launcher and self.launcher.one_node else ["rank", "job"]
+        if change and 0 in change.lost:
+            run_folder.break_locks(folder)
         try:
             self._locks = [run_folder.lock(folder, name) for name in names]
         except InputError as error:
@@ -154,7 +173,7 @@ class RankProcess:
         if exits:
             newest = memory_files.complete(snapshots, self.job.settings.runner.shards(self.size))[:1]
             step = max([*files.steps_in(folder), *(step for _, step in newest)], default=0)
-            self._restart = budget.spend(exits, agents_count, step)
+            self._restart = budget.spend(exits, agents_count, step, change)
             if self.job.device != "cpu" and self._restart.cause == "killed" and "(Aborted)" in self._restart.message:
                 for phase in ("train", "eval"):  # NCCL's watchdog may meet a failed assertion before the rank does
                     note_assert(folder, self.rank, self._restart.step, phase)
@@ -208,6 +227,9 @@ class RankProcess:
 
     def _end(self, ranks: Ranks, status: str, reason: str | None) -> int:
         self.supervisor.slow = self.supervisor.can_save = True
+        if status == REGROUPING or (status == "interrupted" and self._others_go_on(ranks)):
+            self.supervisor.note("regrouped")
+            self._leave(RESTART_ME)
         heard = max(ranks.gather(self.supervisor.signal))
         code = {"finished": 0, "stopped": STOPPED, "interrupted": 128 + heard if heard else OUT_OF_TIME}[status]
         if self.trainer:
@@ -223,6 +245,14 @@ class RankProcess:
                 self.supervisor.note("ended", code=code)  # for the launcher of each node
         self._end_children()
         return code
+
+    def _others_go_on(self, ranks: Ranks) -> bool:
+        """Whether the signal has spared enough nodes, as when one is pre-empted. Collective."""
+        if not self.job.full_size:
+            return False
+        heard = ranks.gather((self._node, self.supervisor.signal))
+        nodes, leaving = {node for node, _ in heard}, {node for node, number in heard if number}
+        return bool(leaving) and len(nodes - leaving) >= (self.job.settings.runner.min_nodes or len(nodes))
 
     def _conclude(self, status: str, reason: str | None, tracker_wait_s: float, quiet: bool = False) -> None:
         """Write the summary and the report, and say where things are."""
@@ -255,6 +285,10 @@ class RankProcess:
             code = BAD_INPUT if isinstance(error, InputError) else STOPPED if isinstance(error, FolderAway) else BUG
             supervisor.note("ended", code=code)
             self._report_once(error, code)
+        self._leave(code)
+
+    def _leave(self, code: int) -> NoReturn:
+        """Without the other ranks. The agent then starts a new group."""
         with suppress(Exception):
             if self.trainer:
                 self.trainer.close()

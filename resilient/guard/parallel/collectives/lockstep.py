@@ -112,8 +112,10 @@ class Lockstep:
         """The micro-batch's passes, and the collectives of whatever more the other ranks do for theirs."""
         was_sound = local.error is None
         if self.takes_turns:
-            work = self._ranks.gather((round(micro_batch.filled, 9), micro_batch.plan.splits))
-            self._split, self._even = any(splits > 1 for _, splits in work), len(set(work)) == 1
+            work = self._ranks.gather(
+                (round(micro_batch.filled, 9), 0 if micro_batch.batch.idle else micro_batch.plan.splits)
+            )
+            self._split, self._even = any(parts != 1 for _, parts in work), len(set(work)) == 1
         elif self._calls and self._might_not_match(micro_batch) and was_sound:
             local.failed(self._break_off(SENT_ZEROS))
         self._as_usual &= micro_batch.filled == 1 and micro_batch.plan.splits == 1
@@ -183,7 +185,7 @@ class Lockstep:
                 raise self._break_off()
             in_step = self._even if call.method in POINT_TO_POINT else None
             if self.takes_turns and not (self._take_turn(call.outline) if in_step is None else in_step):
-                if self._split:  # which is done only where the loss does not depend on what comes back
+                if self._split:  # a rank is idle, or the loss does not depend on what comes back
                     return imitate(call, self._received)
                 raise self._break_off()
         self._count += 1
