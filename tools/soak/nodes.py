@@ -11,15 +11,12 @@ import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import psutil
 
 from resilient.supervision import nodes
 from resilient.supervision.rendezvous import host_store
-from tools.soak import recipe
 from tools.soak.ledger import note
-from tools.soak.plan import Plan
 from tools.soak.saboteur import LAUNCHER, signal_node
 
 WAITS_S = 1, 8, 2  # the heartbeat, the silence and the last call, cut to suit runs of a few seconds
@@ -49,13 +46,13 @@ def _launch(command: list[str]) -> int:
         os._exit(code)
 
 
-def main(folder: Path) -> int:
+def main(launchers: int, command: list[str]) -> int:
     """The worst exit code of the launchers that have ended by themselves."""
     nodes.HEARTBEAT_S, nodes.LOST_S, nodes.LAST_CALL_S = WAITS_S
-    plan, (port, sent) = Plan.load(folder), FORK.Pipe()
+    port, sent = FORK.Pipe()
     FORK.Process(target=_host, args=(sent,), daemon=True).start()
-    command = [*recipe.command(plan, folder), f"runner.rendezvous=127.0.0.1:{port.recv()}"]
-    running = {_launch(command) for _ in range(plan.ranks)}
+    command = [*command, f"runner.rendezvous=127.0.0.1:{port.recv()}"]
+    running = {_launch(command) for _ in range(launchers)}
     back_at: dict[int, float] = {}
     absences, codes = itertools.cycle(AWAY_S), []
     while running or not codes:
@@ -82,4 +79,4 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))

@@ -29,10 +29,8 @@ def carry_out(plan: Plan, folder: Path, patience_s: float = PATIENCE_S) -> int |
         (folder / name).mkdir(parents=True)
     plan.save(folder)
     (folder / PROGRESS).touch()
-    if plan.setting.host == "trainer" and not plan.setting.nodes:
-        module, *words = recipe.command(plan, folder)
-    else:
-        module, words = "tools.soak.nodes" if plan.setting.nodes else "tools.soak.hosts", [str(folder)]
+    command = recipe.command(plan, folder) if plan.setting.host == "trainer" else ["tools.soak.hosts", str(folder)]
+    module, *words = ["tools.soak.nodes", str(plan.ranks), *command] if plan.setting.nodes else command
     environment = os.environ | {
         "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "", "RESILIENT_CACHE": str(folder / "elsewhere"), SURVIVORS: "block,abort",
