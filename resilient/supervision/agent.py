@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +18,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from resilient.common import run_folder
-from resilient.supervision import forkserver, memory_files
+from resilient.supervision import forkserver
 from resilient.supervision.exit_notes import AgentMemory, final_code
 from resilient.supervision.nodes import Nodes, meeting
 from resilient.supervision.rendezvous import Launcher, host_store
@@ -29,7 +29,10 @@ TORCH_LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn", "to
 AGENT_RESTARTS = 1000  # a backstop: the ranks keep the real budget, which progress refills
 
 
-def run_ranks(main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: Nodes, slow_timeout_s: float) -> int:
+def run_ranks(
+    main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: Nodes, slow_timeout_s: float,
+    memory_files: Sequence[Sequence[int]] = (),
+) -> int:  # fmt: skip
     """Call `main` in each rank until all return, and give the exit code.
 
     Raises SignalException if a signal has ended the ranks before they could save, and NodesLost.
@@ -62,8 +65,9 @@ def run_ranks(main: Callable[[T, Launcher], int], job: T, folder: Path, nodes: N
     held = run_folder.lock(folder, "job") if one_node else None
     try:
         others = nullcontext() if one_node else meeting(config, nodes, store, slow_timeout_s)
-        with _time_to_save(save_s), memory_files.held_for(nodes.ranks_each) as files, others:
-            return max(elastic_launch(config, main)(job, Launcher(os.getpid(), store.port, one_node, files)).values())
+        with _time_to_save(save_s), others:
+            launcher = Launcher(os.getpid(), store.port, one_node, memory_files)
+            return max(elastic_launch(config, main)(job, launcher).values())
     except SignalException as interrupt:  # the ranks' exit codes are lost, but their notes say whether they saved
         notes = [AgentMemory(store, slot).get("note") for slot in range(nodes.ranks_each)]
         if any(note.get("why") == "regrouped" for note in notes):

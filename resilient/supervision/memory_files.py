@@ -6,6 +6,7 @@ They have no name, and take no room in /dev/shm. The kernel frees them with the 
 from __future__ import annotations
 
 import json
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -55,7 +56,9 @@ def read_label(file: int) -> Label | None:
 
 
 def write_label(file: int, label: Label | None) -> None:
-    os.pwrite(file, json.dumps(label).encode().ljust(LABEL_BYTES), 0)
+    """Through memory, where no limit on the size of files can cut it short."""
+    with mmap.mmap(file, LABEL_BYTES) as memory:
+        memory[:] = json.dumps(label).encode().ljust(LABEL_BYTES)
 
 
 def labels_in(files: Sequence[int]) -> list[Label]:

@@ -60,7 +60,8 @@ PASS_FAULTS |= FP16_FAULTS
 UPDATE_FAULTS = {"oom_in_an_update": 1, "nan_moment": 1}
 WEIGHT_FAULTS = {"nan_weight": 3, "drifted_weight": 4, "wrecked_update": 1.2}
 NODE_FAULTS = {"killed_node": 1.2, "frozen_node": 1}
-PROCESS_FAULTS = {"killed_rank": 0.8, "hung_rank": 0.35, "killed_in_a_save": 1} | NODE_FAULTS
+PROCESS_FAULTS = {"killed_rank": 0.8, "hung_rank": 0.35, "killed_in_a_save": 1, "killed_in_a_snapshot": 0.7}
+PROCESS_FAULTS |= NODE_FAULTS
 STORAGE_FAULTS = {"data_outage": 2, "folder_outage": 1, "full_disk": 1}
 # The mean number of each in a run.
 RATES = SAMPLE_FAULTS | PASS_FAULTS | UPDATE_FAULTS | WEIGHT_FAULTS | PROCESS_FAULTS | STORAGE_FAULTS
@@ -70,7 +71,7 @@ IN_A_RECOVERY = {
 }  # fmt: skip
 AFTER_A_RESTART = {"nan_weight": 0.5, "wrecked_update": 0.3, "oom_backward": 0.5}
 # Under `protect`, an outage stops the run, and writing checkpoints stays the host's own business.
-TRAINER_ONLY = {"data_outage", "full_disk", "killed_in_a_save"}
+TRAINER_ONLY = {"data_outage", "full_disk", "killed_in_a_save", "killed_in_a_snapshot"}
 # `watch` covers these alone. Each of the first three costs it a whole update, so they come a third as often.
 COST_AN_UPDATE = {"nan_sample", "nan_gradient", "nan_activation"}
 WATCHED = COST_AN_UPDATE | {"nan_weight", "nan_moment", "killed_rank", "folder_outage"}
@@ -82,7 +83,9 @@ class Strike:
     step: int = 0  # the first at which it may fire
     rank: int | None = None  # None for all
     when: Literal["step", "recovery", "restart"] = "step"
-    delay: int = 0  # chances that it lets pass: calls of the loss, reads of a sample, or file operations of a save
+    delay: int = (
+        0  # chances that it lets pass: calls of the loss, reads of a sample, or moments of a save or a snapshot
+    )
     place: int = 0  # picks the layer or the weight; of a bad sample, its index; of a full disk, the bytes that fit
     length: int = 0  # of a data outage in reads, and of the run folder's troubles in updates
 
@@ -167,6 +170,9 @@ def _draw(kind: str, when: str, plan: Plan, draws: random.Random) -> Strike:
     if kind == "killed_in_a_save":
         rank = strike.rank if plan.setting.sharded and strike.rank < (plan.setting.shard_size or plan.ranks) else 0
         return replace(strike, rank=rank, delay=draws.randrange(2 if rank else 20))
+    if kind == "killed_in_a_snapshot":  # under DDP, only the first rank and the second node take them
+        rank = strike.rank if plan.setting.sharded else strike.rank % 2 * plan.setting.nodes
+        return replace(strike, rank=rank, delay=draws.randrange(3))
     if kind in STORAGE_FAULTS:
         strike = replace(strike, rank=draws.choice([None, None, strike.rank]))
         if kind == "data_outage":

@@ -19,6 +19,7 @@ from tools.soak.disk import Disk
 from tools.soak.ledger import Ledger
 from tools.soak.plan import LONG_HANG_S, SAVE_STEPS, Plan
 from tools.soak.saboteur import Saboteur, SpoiltSamples
+from tools.soak.snapshots import strike_snapshots
 
 
 def command(plan: Plan, folder: Path) -> list[str]:
@@ -45,6 +46,7 @@ def build(folder: str) -> Recipe:
     kind, disk = ledger.plan.setting.loss, Disk(ledger, Path(folder, "run"))
     model = workload.model_for(kind)
     saboteur = Saboteur(ledger, model)
+    strike_snapshots(ledger)
 
     def optimizer(model: Any) -> Any:
         saboteur.parameters = list(model.parameters())

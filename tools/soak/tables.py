@@ -14,6 +14,7 @@ WORDS = {
     "batch_too_large": "A batch never fits whole", "nan_weight": "NaN weight", "drifted_weight": "Drifted weight",
     "wrecked_update": "Wrecked update", "killed_rank": "Killed rank", "hung_rank": "Hung rank",
     "killed_in_a_save": "Rank killed in a save", "data_outage": "Outage of the data",
+    "killed_in_a_snapshot": "Rank killed in a snapshot",
     "folder_outage": "Outage of the run folder", "full_disk": "Full disk",
     "absurd_sample": "A sample is finite but absurd", "killed_node": "Killed node", "frozen_node": "Frozen node",
     "fatal_sample": "A sample kills its loader worker", "hanging_sample": "A sample hangs its loader worker",

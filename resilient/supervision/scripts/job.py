@@ -17,7 +17,7 @@ from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 from resilient.errors import TrainingStopped
 from resilient.guard.parallel.hangs import BEATS
 from resilient.supervision.scripts import forking
-from resilient.supervision.scripts.nodes import Nodes
+from resilient.supervision.scripts.agents import Agents
 from resilient.supervision.scripts.process import Rank, end_all
 from resilient.supervision.scripts.stalls import Pulse, StallWatch
 from resilient.supervision.scripts.verdict import LOST_NODE, Fate, Verdict, judge
@@ -53,7 +53,7 @@ class Job:
         self._command: list[str] | None = None
         self._server: forking.ForkServer | None = None
         self._ranks_store: dist.Store | None = None
-        self._nodes: Nodes | None = None  # until the group has been judged
+        self._nodes: Agents | None = None  # until the group has been judged
         self._sizes: list[int] = []  # by node, its number of ranks
         self._patience_s = options.shutdown_s
         self._watch = StallWatch(options.hang_timeout_s)
@@ -69,7 +69,7 @@ class Job:
     def meet(self, group: WorkerGroup) -> None:
         """After a rendezvous. When all nodes have come, no rank of the last group is left to write to the store."""
         assert group.store and group.group_rank is not None and group.group_world_size
-        nodes = Nodes(group.store, group.group_rank, group.group_world_size)
+        nodes = Agents(group.store, group.group_rank, group.group_world_size)
         known = nodes.exchange("start", [self.restarts, self._spent, len(group.workers)], JOIN_S)
         if None in known:
             raise RendezvousTimeoutError(f"node {known.index(None)} has not come back")
@@ -130,7 +130,7 @@ class Job:
             return True
         return any(time.time() - when >= GRACE_S.get(why, 0.0) for why, when in ended)
 
-    def _beat(self, nodes: Nodes) -> None:
+    def _beat(self, nodes: Agents) -> None:
         ranks, beat_s = self._ranks, self._beat_s
         before, self._progress = self._progress, [rank.status.progress for rank in ranks]
         self._work += self._progress != before or any(rank.is_working() for rank in ranks)
@@ -150,7 +150,7 @@ class Job:
             if self._watch.has_lost_a_node(pulses, beat_s) or self._watch.has_stalled(pulses, beat_s):
                 nodes.decide("over", {"stalled_s": self._watch.idle_s})
 
-    def _conclude(self, nodes: Nodes, over: dict[str, Any]) -> None:
+    def _conclude(self, nodes: Agents, over: dict[str, Any]) -> None:
         self._nodes = None
         reports = nodes.exchange("fates", Rank.fates(self._ranks), REPORT_S)
         if over.get("regrouped"):

@@ -8,9 +8,11 @@ from torch.distributed.elastic.multiprocessing import SignalException
 
 from resilient.common.run_folder import read_summary
 from resilient.errors import TrainingStopped
+from resilient.supervision import memory_files
 from resilient.supervision.agent import run_ranks
 from resilient.supervision.nodes import Nodes, NodesLost
 from resilient.supervision.rendezvous import Launcher
+from resilient.trainer.checkpoints import sealed
 from resilient.trainer.checkpoints.files import steps_in
 from resilient.trainer.settings import Job
 
@@ -34,15 +36,19 @@ def launch(job: Job) -> int:
         wait_s=recovery.outage_timeout_s,
         ranks_regroup=True,
     )
-    try:
-        return run_ranks(_rank_main, job, job.folder, nodes, recovery.slow_timeout_s)
-    except SignalException as interrupt:
-        steps = steps_in(job.folder)
-        saved = f"The newest checkpoint is of step {steps[0]}" if steps else "There is no checkpoint"
-        log.warning("Interrupted before the ranks could save. %s.", saved)
-        return 128 + interrupt.sigval
-    except NodesLost as lost:
-        return _end_without_ranks(job, lost)
+    with memory_files.held_for(nodes.ranks_each) as files:
+        try:
+            return run_ranks(_rank_main, job, job.folder, nodes, recovery.slow_timeout_s, files)
+        except (SignalException, NodesLost) as error:
+            sealed.save_newest([file for own in files for file in own], job.folder)
+            return _end_without_ranks(job, error) if isinstance(error, NodesLost) else _end_on_a_signal(job, error)
+
+
+def _end_on_a_signal(job: Job, interrupt: SignalException) -> int:
+    steps = steps_in(job.folder)
+    saved = f"The newest checkpoint is of step {steps[0]}" if steps else "There is no checkpoint"
+    log.warning("Interrupted before the ranks could save. %s.", saved)
+    return 128 + interrupt.sigval
 
 
 def _end_without_ranks(job: Job, lost: NodesLost) -> int:

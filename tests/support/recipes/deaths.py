@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from resilient.supervision import memory_files
-from resilient.trainer.checkpoints import lasting
+from resilient.trainer.checkpoints import lasting, sealed
 from tests.support.recipes import toy
 
 
@@ -41,7 +41,16 @@ def _die_once():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def build(frozen=False, tally=False, flip_after=None, die_sealing=None, die_again_at=None, beside=False, **options):
+def build(
+    frozen=False,
+    tally=False,
+    flip_after=None,
+    die_sealing=None,
+    die_again_at=None,
+    die_with_a_signal=None,
+    beside=False,
+    **options,
+):
     """The last rank dies once: when it has flipped a bit of its snapshot, is sealing one, or repeats a step."""
     recipe, own, visits = toy.build(**options), Tally(), itertools.count()
     is_last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
@@ -57,6 +66,9 @@ def build(frozen=False, tally=False, flip_after=None, die_sealing=None, die_agai
         return recipe.loss(model, batch)["loss"] * (1 + 0.1 * own.total.tanh().item() * model.training)
 
     def after_update(_, step):
+        if step == die_with_a_signal and is_last:
+            os.killpg(0, signal.SIGTERM)
+            _die_once()
         if step == die_again_at and next(visits):
             _die_once()
         if step == flip_after and is_last and not Path("died").exists():
@@ -70,6 +82,6 @@ def build(frozen=False, tally=False, flip_after=None, die_sealing=None, die_agai
             _die_once()
         memory_files.write_label(file, label)
 
-    lasting.write_label = write_label
+    sealed.write_label = write_label
     changes = {"loss": loss, "state": {"tally": own}} if tally else {}
     return replace(recipe, after_update=after_update, **changes)

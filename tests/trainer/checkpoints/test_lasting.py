@@ -81,6 +81,18 @@ def test_a_run_that_keeps_dying_leaves_its_newest_snapshot_as_a_checkpoint(tmp_p
     assert run.checkpoints() == [0, 20]
 
 
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_after_a_signal_that_finds_a_rank_dead_the_launcher_saves_the_snapshot(tmp_path, strategy):
+    keys = [f"runner.strategy={strategy}", "++recipe.frozen=true", "++recipe.tally=true"]
+    whole, run = start(tmp_path, "whole", *keys), start(tmp_path, "struck", *keys)
+    whole.train()
+    assert "The newest checkpoint is of step 20" in run.train("++recipe.die_with_a_signal=25", code=143)
+    assert "Resuming at step 20." in run.train()
+    assert strategy == "fsdp" or same(whole.final(), run.final())  # under FSDP, the first rank's tally is saved
+    assert run.summary["status"] == "finished"
+
+
 def test_a_block_is_used_again_and_is_freed_with_its_last_tensor():
     live = {
         "a": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),

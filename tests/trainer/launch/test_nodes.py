@@ -25,6 +25,7 @@ SETTINGS = [
     f"runner.learning_rate={RATE}", "runner.lr_scheduler=constant", "runner.checkpointing_steps=10",
     "runner.max_train_steps=40", "recovery.max_restarts=0",
 ]  # fmt: skip
+SNAPSHOTS = "recovery.snapshot_steps=4"
 
 
 def on_ranks(folder, ranks, *more):
@@ -165,10 +166,11 @@ def test_three_nodes_lose_one_and_finish_on_two(job, undisturbed, request, lost,
     if survivors:
         request.getfixturevalue("simulated_device")
     env = {SURVIVORS: survivors} if survivors else {}
-    nodes = job.start(f"runner.strategy={strategy}", host=1, lose=(lost, f"{how}@15"), env=env)
+    nodes = job.start(f"runner.strategy={strategy}", SNAPSHOTS, host=1, lose=(lost, f"{how}@15"), env=env)
     for node in nodes[:lost] + nodes[lost + 1 :]:
         node.wait()
     assert job.outcomes() == [("restart", "killed", [lost])] and job.run.summary["world_size"] == 2
+    assert f"restarted from step {10 if strategy == 'fsdp' else 12}." in job.run.rows("events")[0]["message"]
     assert counts(job.run, 3 * BATCH) == [2] * SIZE
     if not survivors:  # the simulated device has a generator of its own
         assert_same_model(job.run, undisturbed)
@@ -201,9 +203,21 @@ def test_a_node_that_is_preempted_leaves_and_no_step_is_lost(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
 def test_without_the_host_of_the_rendezvous_the_others_end_and_say_why(job, how):
-    for node in job.start(lose=(0, f"{how}@15"))[1:]:
+    for node in job.start(SNAPSHOTS, lose=(0, f"{how}@15"))[1:]:
         assert "The host of the rendezvous" in node.wait(code=3)
     assert job.run.summary["status"] == "interrupted" and f"{job.port}, has gone" in job.run.summary["reason"]
+    assert job.run.checkpoints()[-1] == (12 if how == "SIGKILL" else 10)  # a frozen node still holds the folder
+
+
+@pytest.mark.slow
+def test_under_hybrid_sharding_a_new_node_gets_its_shards_from_another(job):
+    job.more = ["runner.num_nodes=2", "runner.num_processes=2", "runner.strategy=fsdp", "runner.shard_size=2"]
+    job.more, job.env = [*job.more, SNAPSHOTS, "recovery.max_restarts=1"], {}
+    host, lost = job.add(), job.add(AFTER=str(job.port), LOSE="SIGKILL@15")
+    lost.wait(-signal.SIGKILL)
+    new = job.add()
+    assert "Resuming at step 12, from a snapshot" in host.wait() + new.wait()
+    assert counts(job.run, 4 * BATCH) == [2] * SIZE
 
 
 @pytest.mark.slow

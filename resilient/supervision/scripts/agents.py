@@ -11,7 +11,7 @@ import torch.distributed as dist
 from resilient.supervision.scripts.process import wait_until
 
 
-class Nodes:
+class Agents:
     """Owns the group's keys. Values are JSON, and a store that has gone raises DistError."""
 
     def __init__(self, store: dist.Store, index: int, size: int) -> None:
