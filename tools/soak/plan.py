@@ -83,9 +83,7 @@ class Strike:
     step: int = 0  # the first at which it may fire
     rank: int | None = None  # None for all
     when: Literal["step", "recovery", "restart"] = "step"
-    delay: int = (
-        0  # chances that it lets pass: calls of the loss, reads of a sample, or moments of a save or a snapshot
-    )
+    delay: int = 0  # chances that it lets pass: calls of the loss, reads of a sample, or moments of saving
     place: int = 0  # picks the layer or the weight; of a bad sample, its index; of a full disk, the bytes that fit
     length: int = 0  # of a data outage in reads, and of the run folder's troubles in updates
 
