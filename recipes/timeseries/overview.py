@@ -34,6 +34,7 @@ def describe(
     for name, windows in zip(("Training", "Validation", "Test"), sets):
         if len(windows):
             lines.append(f"{name} targets: {_range([p for p, count in zip(windows.parts, windows.counts) if count])}.")
+    lines += found.notes
     if found.unused:
         lines.append(f"Columns not used: {listed(found.unused)}.")
     for one in series[:SERIES_SHOWN]:

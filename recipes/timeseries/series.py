@@ -166,6 +166,7 @@ class Collection:
     """What a file holds: series of one frequency, what was refused, and the horizon and season if it states them.
 
     `unused` names the columns of a table that were given no role, and `categories` are those of its text covariates.
+    `notes` say how the file was read.
     """
 
     series: list[Series]
@@ -174,3 +175,4 @@ class Collection:
     season: int | None = None
     unused: list[str] = field(default_factory=list)
     categories: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)

@@ -1,19 +1,16 @@
 import contextlib
 import gzip
 import json
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from resilient import InputError
 from resilient.recipes.timeseries.readers import ReadOptions, read_series
-from resilient.recipes.timeseries.readers.numbers import parse_numbers
-from resilient.recipes.timeseries.readers.timestamps import parse_times
 from resilient.recipes.timeseries.series import Frequency
 
 WIDE = "date,north,south\n2024-01-13,1500.5,-2\n2024-01-14,,3.25\n2024-01-16,7,4\n"
@@ -202,8 +199,7 @@ def test_a_line_may_be_longer_than_the_csv_module_allows_a_cell(read):
     assert [one.name for one in read(f"date,{','.join(names)}\n2024-01-01{',1' * 140}\n").series] == names
 
 
-def test_rows_and_line_numbers_survive_reading_in_pieces(read, monkeypatch):
-    monkeypatch.setattr("resilient.recipes.timeseries.readers.cells.CHUNK_CHARACTERS", 1)
+def test_rows_and_line_numbers_survive_cells_with_line_breaks(read):
     text = "t,a,note\n" + "".join(f'{n},{n},"two\nlines"\n' for n in range(5000))
     assert summary(read(text))["a"][2] == list(range(5000))
     with pytest.raises(InputError, match="line 10002, column 'a'"):
@@ -286,19 +282,19 @@ def test_shuffled_rows_with_gaps_land_on_the_calendar_of_pandas(read, freq, star
     moment=st.datetimes(datetime(1900, 1, 1), datetime(2100, 1, 1)).map(lambda moment: moment.replace(microsecond=0)),
     layout=st.sampled_from(["%Y-%m-%dT%X", "%d/%m/%Y %X", "%d %B %Y %I:%M:%S %p", "%a, %b %d, %Y %X", "%Y%m%d%H%M%S"]),
 )
-def test_any_time_survives_any_spelling(moment, layout):
-    times = parse_times(pa.array([moment.strftime(layout)]), ReadOptions(dayfirst=True), str)
-    assert datetime(1970, 1, 1) + timedelta(microseconds=int(times.values[0])) == moment
+def test_any_time_survives_any_spelling(read, moment, layout):
+    [series] = read(f"date\ta\n{moment:{layout}}\t1\n", dayfirst=True).series
+    assert pd.Timestamp(series.timestamps(0, 1)[0]) == moment
 
 
 @given(
     cents=st.lists(st.integers(-(10**14), 10**14), min_size=1, max_size=8),
     marks=st.sampled_from([(",", "."), (".", ","), ("", ","), (" ", ","), ("'", "."), ("\u202f", ",")]),
 )
-def test_any_number_survives_any_grouping(cents, marks):
+def test_any_number_survives_any_grouping(read, cents, marks):
     texts = [f"{cent / 100:,.2f}".translate({ord(","): marks[0], ord("."): marks[1]}) for cent in cents]
-    values, _ = parse_numbers(pa.array(texts, pa.large_string()), None, False, str)
-    assert values.tolist() == [cent / 100 for cent in cents]
+    [series] = read("t;a\n" + "".join(f"{n};{text}\n" for n, text in enumerate(texts)), missing=[]).series
+    assert series.values.tolist() == np.float32([cent / 100 for cent in cents]).tolist()
 
 
 PIECES = st.sampled_from(

@@ -4,34 +4,47 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from resilient import InputError
+from resilient.common.schema import unknown
 
+from ...files.compression import SUFFIXES, inner_suffix, library_errors, require_plain_file
+from ...files.tables import WORKBOOK_SUFFIXES
+from ...files.text import UNICODE_OR_WESTERN, Text, read_text
 from ..series import Collection, Frequency, Series
-from .cells import Cells, delimited_cells, frame_cells, parquet_cells
+from .cells import Cells, column_key, frame_cells
+from .delimited import delimited_cells, workbook_cells
 from .numbers import MAX_MAGNITUDE
 from .read_options import ReadOptions
-from .records import read_gluonts, read_json_lines, read_tsf
+from .records import json_entries, read_gluonts, read_tsf
 from .table import read_table
-from .text import read_text
 
 __all__ = ["ReadOptions", "read_frame", "read_series", "tourism_monthly"]
 
-_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".tsf", ".json", ".jsonl", ".gz"}
+_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".tsf", ".json", ".jsonl", *SUFFIXES, *WORKBOOK_SUFFIXES}
 
 
-def read_series(path: Path, options: ReadOptions, expected: Frequency | None = None) -> Collection:
+def read_series(
+    path: Path | str, options: ReadOptions | None = None, expected: Frequency | None = None, **keys: Any
+) -> Collection:
     """Read any supported file, told apart by its content. Series come sorted by name.
 
-    `expected` is the frequency to take if the file does not show its own.
+    `keys` are the fields of `options`, such as `freq="D"`. `expected` is the frequency to take if the file does not
+    show its own. Raises InputError for a file that is broken, or that can be read in two ways.
     """
-    return _sorted_and_checked(path, _read(_locate(path), options, expected))
+    if odd := sorted(keys.keys() - ReadOptions.__dataclass_fields__.keys()):
+        raise unknown("option", odd[0], ReadOptions.__dataclass_fields__)
+    options = replace(options or ReadOptions(), **keys)
+    return _sorted_and_checked(path, _read(_locate(Path(path).expanduser()), options, expected))
 
 
 def read_frame(frame: pd.DataFrame, options: ReadOptions, expected: Frequency | None = None) -> Collection:
@@ -68,13 +81,12 @@ def _natural(name: str) -> list[str]:
 
 def _locate(path: Path) -> Path:
     """In a folder: the one data file, GluonTS's train/, or the parts of a Parquet data set."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return path
     if (path / "train").is_dir() and not path.resolve().is_relative_to((path / "train").resolve()):
         return _locate(path / "train")
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name != "metadata.json")
+    files = [file for file in files if file.suffix.lower() not in (*WORKBOOK_SUFFIXES, ".zip")] or files
     if len(files) == 1:
         return files[0]
     if all(file.suffix == ".parquet" for file in files) and (files or any(path.glob("*=*/*.parquet"))):
@@ -83,36 +95,68 @@ def _locate(path: Path) -> Path:
     raise InputError(f"{path} is a folder with {held}. Name one file of series.")
 
 
-def _is_parquet(path: Path) -> bool:
-    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
-        return True
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"PAR1"
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from None
-
-
 def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Collection:
-    if not (path.is_file() or path.is_dir()):
-        raise InputError(f"{path} is not a plain file")
-    if _is_parquet(path):
-        return _read_typed(parquet_cells(path), options, expected)
-    text = read_text(path)
-    first = re.search(r"(?m)^[^\S\n]*(?!#|//|```)(\[\s*\{|\S)", text)
-    if path.suffix.lower() == ".tsf" or re.search(r"(?im)^@(relation|attribute) ", text[:100_000]):
-        return read_tsf(path, text, options, expected)
-    if first and first[1].endswith("{"):
-        return read_json_lines(path, text, options, expected)
-    cells = delimited_cells(path, text, options.time_column)
-    del text
-    return read_table(cells, options, expected)
+    mark = b"PAR1" if path.is_dir() else _first_bytes(path)
+    if mark == b"PAR1" or path.suffix.lower() in (".parquet", ".pq"):
+        with library_errors(path, "cannot be read as Parquet"):
+            frame = pd.read_parquet(path)
+        cells = frame_cells(path, frame, not isinstance(frame.index, pd.RangeIndex) or bool(frame.index.name))
+        del frame
+        return _read_typed(cells, options, expected)
+    if path.suffix.lower() in (".xls", ".ods") and mark[:2] in (b"PK", b"\xd0\xcf"):
+        raise InputError(f"{path} is a kind of workbook that is not read. Save it as XLSX or CSV.")
+    if mark == b"PK\x03\x04" and path.suffix.lower() != ".zip":
+        return read_table(workbook_cells(path, options), options, expected)
+    text = read_text(path, options.encoding, allowed=UNICODE_OR_WESTERN)
+    first = re.search(r"(?m)^[^\S\n]*(?!#|//|```)(\[\s*\{|\S)", text.content)
+    if not first:
+        raise InputError(f"{path} is empty")
+    note = f"Read as {text.encoding.replace('_', '-')} text."
+    if inner_suffix(path) == ".tsf" or re.search(r"(?im)^@(relation|attribute) ", text.content[:100_000]):
+        found = read_tsf(text, options, expected)
+    elif first[1].endswith("{"):
+        found = _read_json(text, options, expected)
+    else:
+        cells = delimited_cells(text, options)
+        del text, first
+        found = read_table(cells, options, expected)
+    return replace(found, notes=[note, *found.notes])
+
+
+def _first_bytes(path: Path) -> bytes:
+    require_plain_file(path)
+    with library_errors(path, "cannot be read"), path.open("rb") as file:
+        return file.read(4)
+
+
+def _read_json(text: Text, options: ReadOptions, expected: Frequency | None) -> Collection:
+    """GluonTS's entries; or a table, as an object for each row or as one object of columns."""
+    entries = json_entries(text)
+    place, first = next(entries)
+    if not isinstance(first, dict) or any(
+        column_key(key) == "target" and isinstance(value, list) for key, value in first.items()
+    ):
+        return read_gluonts(text.path, chain([(place, first)], entries), options, expected)
+    rows: Any = [first, *(entry for _, entry in entries)]
+    if len(rows) == 1:
+        inner = [value for value in first.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        rows = inner[0] if len(inner) == 1 else first
+    with library_errors(text.path, 'holds neither rows, nor columns, nor series with "start" and "target"'):
+        frame = pd.DataFrame(rows, dtype=object)
+    return _read_typed(frame_cells(text.path, frame, with_index=False), options, expected)
 
 
 def _read_typed(cells: Cells, options: ReadOptions, expected: Frequency | None) -> Collection:
-    if any(pa.types.is_nested(column.type) for column in cells.columns):
-        return read_gluonts(cells.path, cells.records(), options, expected)
-    return read_table(cells, options, expected)
+    if not any(pa.types.is_nested(column.cells.type) for column in cells.columns):
+        return read_table(cells, options, expected)
+
+    def entries() -> Iterator[tuple[str, Any]]:
+        for row in range(len(cells.lines)):
+            with library_errors(cells.place(row), "holds a value that is out of range"):
+                entry = {column.name: column.cells[row].as_py() for column in cells.columns}
+            yield cells.place(row), entry
+
+    return read_gluonts(cells.path, entries(), options, expected)
 
 
 def _mask_broken(series: Series, left_out: list[tuple[str, str]]) -> bool:

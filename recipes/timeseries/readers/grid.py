@@ -11,10 +11,10 @@ import pandas as pd
 
 from resilient import InputError
 
-from ..series import Frequency, Series
+from ..series import DAY, Frequency, Series, to_wall_clock
 from .read_options import ReadOptions
 from .spacing import first_stray, infer_frequency, rows_in_period, to_periods
-from .timestamps import Times, on_one_clock
+from .timestamps import Times, choose_clock
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
 
     `expected` is the frequency to take when the rows are too few to show their own.
     """
-    clock = on_one_clock(rows.times, rows.groups, options, rows.place)
+    clock = _on_one_clock(rows.times, rows.groups, options, rows.place)
     order = _sorting_order(rows.groups, clock.values)
     groups, stated, values = rows.groups[order], clock.values[order], rows.values[:, order]
     opens = np.concatenate([[True], groups[1:] != groups[:-1]])
@@ -53,6 +53,10 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
 
     if clock.dated and options.frequency:
         offset = 0 if clock.wall is None else int(clock.wall[order[0]] - stated[0])
+        if rows.times.ending and (own := infer_frequency(stated, opens, True, None)).days < min(
+            1, options.frequency.days
+        ):
+            stated = stated - own.count  # The hour that ends at 24:00 is the last of its day.
         frequency, times = to_periods(stated, opens, options.frequency, options, offset)
     else:
         frequency, times = _own_frequency(stated, opens, clock.dated, expected, place), stated
@@ -175,3 +179,40 @@ def _mask_partial_sums(by_group: list[list[Series]], groups: np.ndarray, times: 
         )
     if regular and absent and not ledger:
         log.warning("%d values, %s apart, are missing. A sum that lacks one counts it as zero.", absent, source)
+
+
+def _on_one_clock(times: Times, groups: np.ndarray, options: ReadOptions, place: Callable[[int], str]) -> Times:
+    """Apply `options.time_zone`. Periods of a day or more follow the wall clock, and shorter ones UTC."""
+    zone = options.time_zone
+    if not times.dated:
+        return times
+    if zone and times.zone:
+        times = choose_clock(to_wall_clock(times.values, zone), times.values, zone)
+    if options.frequency and options.frequency.days >= 1:
+        return times if times.wall is None or np.array_equal(times.wall, times.values) else Times(times.wall)
+    if zone and not times.zone and np.ptp(times.values % DAY):
+        return Times(_to_utc(times.values, groups, zone, place), zone=zone, wall=times.values)
+    return times
+
+
+def _to_utc(wall: np.ndarray, groups: np.ndarray, zone: str, place: Callable[[int], str]) -> np.ndarray:
+    """In the hour that the clocks repeat, the order of a series' rows tells which pass a row belongs to."""
+    local = pd.DatetimeIndex(wall.astype("M8[us]"))
+    summer, winter = (local.tz_localize(zone, np.full(len(wall), dst), "NaT").tz_convert(None) for dst in (True, False))
+    if summer.hasnans:
+        row = int(summer.isna().argmax())
+        raise InputError(
+            f"{place(row)}: the clocks of {zone} skipped {local[row]}. Correct the time, or remove recipe.time_zone if "
+            "the file's clock never changes."
+        )
+    early, late = np.sort([times.to_numpy().astype("M8[us]").astype(np.int64) for times in (summer, winter)], axis=0)
+    twice = np.flatnonzero(early != late)
+    rows = pd.DataFrame({"group": groups, "wall": wall})
+    newest_first = np.sign(rows.groupby("group")["wall"].diff()).sum() < 0
+    # Several rows of one time, as in a ledger, are on the second pass only once the clock has been seen to go back.
+    for _, hour in rows.iloc[twice[:: -1 if newest_first else 1]].groupby(["group", rows["wall"] // DAY]):
+        steps = np.diff(hour["wall"])
+        back = np.flatnonzero(steps < 0)
+        second = hour.index[back[0] + 1 :] if len(back) == 1 else hour.index[hour.duplicated("wall")]
+        early[second] = late[second]
+    return early

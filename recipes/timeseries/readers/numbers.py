@@ -1,7 +1,9 @@
-"""Numbers as people and spreadsheets write them."""
+"""Numbers as people and spreadsheets write them, and the codes that stand for none."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -10,84 +12,152 @@ import pyarrow.compute as pc
 
 from resilient import InputError
 
-MAX_MAGNITUDE = 1e30
+from .cells import Cells, Column, as_text, listed, matches
+from .read_options import ReadOptions
 
-_EXPONENT = r"([eE][+-]?\d+)?$"
-_PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)" + _EXPONENT
-_STYLES = {
-    "point": r"^[+-]?((\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?|\.\d+)" + _EXPONENT,
-    "comma": r"^[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)" + _EXPONENT,
-}
+log = logging.getLogger(__name__)
+
+MAX_MAGNITUDE = 1e30
 MISSING = r"(?i)^(|[+-]?nan|na|n/a|n\.a\.|#n/a|<na>|null|none|missing|\?|-+|–|—|\.+)$"
 _BROKEN = r"(?i)^([+-]?(inf|infinity|∞)|#[a-z/0]+[!?]|#{2,})$"
+_MARKS = {
+    "point": r"^[+-]?((\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?|\.\d+)([eE][+-]?\d+)?$",
+    "comma": r"^[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)([eE][+-]?\d+)?$",
+}
 _REWRITES = [
     ("−", "-"),
-    (r"^([+(-]?)[$€£¥₹] ?| ?[$€£¥₹%]$", r"\1"),
+    (r"^([+(-]?)[$€£¥₹] *| *[$€£¥₹%]$", r"\1"),
     (r"^\(([\d.,' ]+)\)$|^([\d.,' ]*\d)-$", r"-\1\2"),
 ]
 _SPACED_THOUSANDS = r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$"
+# A spreadsheet's accounting format writes zero as a dash, beside the currency or padded where the cents would be.
+_ACCOUNTING_ZERO = r"[$€£¥₹]\s*[-–—]\s*$|^\s*[-–—](\s*[$€£¥₹]|\s\s)"
+_NINES = [999, 9999, 99999, 999999, 9999999, 999.9, 9999.9, 99999.9, 999.99, 9999.99]
+_USUAL_CODES = np.float32([*_NINES, *np.negative(_NINES), -99, -99.9, -99.99, -32768, 32767, 65535, 2**31, -(2**31)])
 
 
-def matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    """Which of the text `cells` match."""
-    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+def read_numbers(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    """The values (columns, rows), and which cells are not numbers at all. The columns share one decimal mark.
 
-
-def parse_numbers(
-    cells: pa.Array, decimal: str | None, point_by_default: bool, place: Callable[[int], str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The values of trimmed text cells, and which cells are not numbers at all.
-
-    A missing value gives NaN, and infinity or a spreadsheet's error gives inf. All cells share one decimal mark.
-    `point_by_default` says whether 1.234 may be read with a decimal point when no other cell decides.
+    A missing value gives NaN, and infinity or a spreadsheet's error gives inf.
     """
-    odd = ~matches(cells, _PLAIN)
-    if odd.any():
-        cells = pc.replace_with_mask(cells, pa.array(odd), _tidy(cells.filter(pa.array(odd))))
-    fits = {style: matches(cells, pattern) for style, pattern in _STYLES.items()}
-    style = decimal or _decimal_style(cells, fits, point_by_default, place)
-
-    numbers = cells.filter(pa.array(fits[style]))
-    if style == "comma":
-        numbers = pc.replace_substring(pc.replace_substring(numbers, ".", ""), ",", ".")
-    elif odd.any():
-        numbers = pc.replace_substring(numbers, ",", "")
-    values = np.full(len(cells), np.nan)
-    values[fits[style]] = pc.cast(numbers, pa.float64()).to_numpy()
-
-    text = ~fits[style]
-    rest = np.flatnonzero(text)
-    others = cells.take(rest)
-    broken = matches(others, _BROKEN)
-    values[rest[broken]] = np.inf
-    text[rest[broken | matches(others, MISSING)]] = False
-    return values, text
+    values = np.full((len(columns), len(cells.lines)), np.nan)
+    words, written = np.zeros(values.shape, bool), []
+    for n, column in enumerate(columns):
+        if column.is_text:
+            written.append(n)
+        elif pa.types.is_timestamp(column.cells.type):
+            words[n] = True
+        else:
+            values[n] = column.cells.cast(pa.float64(), safe=False)
+    if written:
+        texts = [columns[n] for n in written]
+        flat = pa.chunked_array([chunk for column in texts for chunk in column.cells.chunks])
+        plain = _plain(flat) if options.decimal != "comma" else None
+        if plain is None:
+            values[written], words[written] = _spelled(cells, texts, flat, options)
+        else:
+            values[written] = plain.reshape(len(written), -1)
+    return values, words
 
 
-def _tidy(cells: pa.Array) -> pa.Array:
-    cells = pc.utf8_normalize(cells, "NFKC")
+def _plain(flat: pa.ChunkedArray) -> np.ndarray | None:
+    """The quick way, for numbers as programs write them."""
+    head = flat[:1000]
+    with contextlib.suppress(pa.ArrowInvalid):
+        values = flat.cast(pa.float64())
+        decided = (matches(head, _MARKS["point"]) & ~matches(head, _MARKS["comma"])).any()
+        if decided or not pc.any(pc.match_substring(flat, ".")).as_py():
+            return values.to_numpy()
+    return None
+
+
+def _spelled(
+    cells: Cells, columns: list[Column], flat: pa.ChunkedArray, options: ReadOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    chunks = flat.dictionary_encode("encode").chunks
+    raw, codes = chunks[-1].dictionary, np.concatenate([chunk.indices for chunk in chunks]).reshape(len(columns), -1)
+    texts = pc.utf8_normalize(as_text(raw), "NFKC")
+    named = pc.is_in(texts, pa.array(options.missing or [], pa.string())).to_numpy(zero_copy_only=False)
     for pattern, replacement in _REWRITES:
-        cells = pc.replace_substring_regex(cells, pattern, replacement)
-    return pc.if_else(matches(cells, _SPACED_THOUSANDS), pc.replace_substring_regex(cells, "[ '’]", ""), cells)
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    texts = pc.if_else(matches(texts, _SPACED_THOUSANDS), pc.replace_substring_regex(texts, "[ '’]", ""), texts)
+
+    def example(among: np.ndarray) -> str:
+        column, row = divmod(int(among[codes].argmax()), codes.shape[1])
+        return f"{cells.place(row, columns[column])}: {raw[codes[column, row]].as_py().strip()[:60]!r}"
+
+    fits = {mark: matches(texts, pattern) & ~named for mark, pattern in _MARKS.items()}
+    mark = options.decimal or _decimal_mark(cells, texts, codes, fits, example)
+    digits = pc.replace_substring(texts.filter(fits[mark]), "," if mark == "point" else ".", "")
+    values = np.where(matches(texts, _BROKEN) & ~named, np.inf, np.nan)
+    values[fits[mark]] = pc.replace_substring(digits, ",", ".").cast(pa.float64())
+    if matches(texts.filter(fits[mark]), "[.,]").any():
+        cells.notes.append(f"Numbers have a decimal {mark}.")
+
+    dashes = matches(texts, "^[-–—]$") & ~named & ("-" not in (options.missing or []))
+    zeros = dashes & matches(raw, _ACCOUNTING_ZERO)
+    if (dashes & ~zeros).any() and matches(raw, r"[$€£¥₹]|\d\)").any() and not (values == 0).any():
+        if options.missing is None and options.gaps != "zero":
+            raise InputError(
+                f"{example(dashes & ~zeros)} may be a gap or, among accounts, 0. Set recipe.missing=[-] for a gap, "
+                "or recipe.missing=[] for 0."
+            )
+        zeros = dashes
+    values[zeros] = 0
+    if dashes.any():
+        cells.notes.append(f"A dash is {'0, unless recipe.missing=[-]' if zeros.any() else 'a gap'}.")
+    return values[codes], (np.isnan(values) & ~named & ~matches(texts, MISSING))[codes]
 
 
-def _decimal_style(
-    cells: pa.Array, fits: dict[str, np.ndarray], point_by_default: bool, place: Callable[[int], str]
+def _decimal_mark(
+    cells: Cells, texts: pa.Array, codes: np.ndarray, fits: dict[str, np.ndarray], example: Callable[[np.ndarray], str]
 ) -> str:
+    """The mark that alone fits every number. Where both do, 1.234 has a point only if nothing speaks against it."""
     point, comma = fits["point"] & ~fits["comma"], fits["comma"] & ~fits["point"]
     if point.any() and comma.any():
-        rare, usual = (int(mask.argmax()) for mask in sorted([point, comma], key=np.count_nonzero))
+        rare = min(point, comma, key=lambda among: among[codes].sum())
+        raise InputError(f"{example(rare)} has another decimal mark than most numbers. Use one mark throughout.")
+    marked = fits["point"] & matches(texts, "[.,]")
+    if comma.any() or point.any() or not marked.any():
+        return "comma" if comma.any() else "point"
+    # A program that writes three decimals writes them for every number of a column.
+    mixed = (marked[codes].any(1) & matches(texts, r"^[+-]?[1-9]\d{0,2}$")[codes].any(1)).any()
+    european = cells.separator == ";" or any(column.share(r"^\d\d?\.\d\d?\.\d\d") > 0.5 for column in cells.columns)
+    if mixed or european or matches(texts.filter(marked), ",").any():
         raise InputError(
-            f"{place(rare)}: {cells[rare].as_py()!r} has another decimal mark than {cells[usual].as_py()!r}. "
-            "Use one mark throughout."
-        )
-    if point.any() or comma.any():
-        return "point" if point.any() else "comma"
-    unclear = fits["point"] & matches(cells, "," if point_by_default else "[.,]")
-    if unclear.any():
-        index = int(unclear.argmax())
-        raise InputError(
-            f"{place(index)}: the mark in {cells[index].as_py()!r} may be a decimal or a thousands mark. "
-            "Name the decimal mark with recipe.decimal=point or recipe.decimal=comma."
+            f"{example(marked)} may have a decimal mark or a thousands mark. Name the decimal mark with "
+            "recipe.decimal=point or recipe.decimal=comma."
         )
     return "point"
+
+
+def mask_codes(source: object, named: list[tuple[str, np.ndarray]], options: ReadOptions) -> list[str]:
+    """Turn the numbers that mean "missing" into NaN, in place, and return a note on them."""
+    given, found, names = [], set(), []
+    for code in options.missing or []:
+        with contextlib.suppress(ValueError):
+            given.append(float(code.replace(",", ".")))
+    for name, values in named:
+        with np.errstate(over="ignore"):
+            codes = np.float32(given) if options.missing is not None else _codes_among(values)
+            if len(codes) and (coded := np.isin(values.astype(np.float32), codes)).any():
+                found.update(values[coded].tolist())
+                names.append(name)
+                values[coded] = np.nan
+    if not found:
+        return []
+    note = f"In {listed(names)}, {' or '.join(f'{code:.7g}' for code in sorted(found))} is read as a gap."
+    if options.missing is None:
+        log.warning("%s: %s If it is a value, set recipe.missing=[].", source, note)
+    return [f"{note} recipe.missing names such codes."]
+
+
+def _codes_among(values: np.ndarray) -> np.ndarray:
+    """The usual codes that cannot be values here: far beyond all others, or alone below zero."""
+    ends = np.float32([np.fmin.reduce(values, None, initial=0), np.fmax.reduce(values, None, initial=0)])
+    if not (np.isinf(ends).any() or ends[0] in _USUAL_CODES or ends[1] in _USUAL_CODES):
+        return _USUAL_CODES[:0]
+    others = values[np.isfinite(values) & ~np.isin(values.astype(np.float32), _USUAL_CODES)]
+    low, high = others.min(initial=0), np.abs(others).max() if len(others) else np.inf
+    return _USUAL_CODES[(3 * low > _USUAL_CODES) | (5 * high < _USUAL_CODES)]

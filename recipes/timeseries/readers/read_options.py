@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from resilient.common.schema import Kind, maybe, one_of, require
 
+from ...files.text import ENCODING
 from ..series import Frequency
 
 _CHOICES = {
@@ -17,9 +18,11 @@ _CHOICES = {
     "repeats": one_of("refuse", "first", "last", "mean", "sum"),
     "gaps": one_of("mask", "zero"),
     "times_in_header": maybe(one_of(True, False)),
+    "encoding": maybe(ENCODING),
 }
 # These describe how one file is written. The other options say what the series are.
-LAYOUT = ("time_column", "id_columns", "value_columns", "dayfirst", "date_format", "decimal", "times_in_header")
+_COLUMNS = ("time_column", "id_columns", "value_columns")
+LAYOUT = (*_COLUMNS, "dayfirst", "date_format", "decimal", "times_in_header", "encoding", "sheet")
 
 
 def _is_a_zone(name: Any) -> bool:
@@ -58,10 +61,13 @@ class ReadOptions:
     known_covariates: Sequence[str] | str | None = None
     past_covariates: Sequence[str] | str | None = None
     categories: Mapping[str, list[str]] | None = None  # Those of the covariates that held text in training.
+    encoding: str | None = None
+    missing: Sequence[Any] | str | float | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         require(vars(self), _CHOICES, "recipe")
-        for key in ("time_column", "id_columns", "value_columns", "known_covariates", "past_covariates"):
+        for key in (*_COLUMNS, "known_covariates", "past_covariates", "missing"):
             if getattr(self, key) is not None:
                 object.__setattr__(self, key, as_names(getattr(self, key)))
         _ = self.frequency

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -14,14 +13,18 @@ import pyarrow as pa
 
 from resilient import InputError
 
+from ...files.json_values import parse_json
+from ...files.text import Text, read_text
 from ..series import Collection, Frequency, Series
-from .cells import MissingColumn, column_key
+from .cells import Column, MissingColumn, column_key
+from .numbers import mask_codes
 from .read_options import ReadOptions
 from .spacing import is_month_end
-from .text import read_text
 from .timestamps import parse_times
 
 log = logging.getLogger(__name__)
+
+_COMMENTS = ("#", "//", "```")
 
 
 class Record(NamedTuple):
@@ -31,12 +34,12 @@ class Record(NamedTuple):
     values: np.ndarray
 
 
-def read_tsf(path: Path, text: str, options: ReadOptions, expected: Frequency | None) -> Collection:
+def read_tsf(text: Text, options: ReadOptions, expected: Frequency | None) -> Collection:
     """Lines of `@key value`, then `@data`, then `attribute:...:v1,v2,...` with "?" for a gap."""
     attributes: list[tuple[str, str]] = []
     header: dict[str, tuple[str, str]] = {}
     records: list[Record] = []
-    for place, line in _lines(path, text):
+    for place, line in _lines(text):
         if line.startswith("@"):
             key, *words = line.lower().split()
             if key == "@attribute" and len(words) == 2:
@@ -58,17 +61,18 @@ def read_tsf(path: Path, text: str, options: ReadOptions, expected: Frequency | 
         records.append(Record(place, name, kinds.get("date"), _numbers(values.replace("?", "nan").split(","), place)))
     frequency = options.frequency or (Frequency.parse(*header["@frequency"]) if "@frequency" in header else expected)
     horizon = _horizon(*header["@horizon"]) if "@horizon" in header else None
-    return _collect(path, records, frequency, horizon, options)
+    return _collect(text.path, records, frequency, horizon, options)
 
 
-def read_json_lines(path: Path, text: str, options: ReadOptions, expected: Frequency | None) -> Collection:
-    """One object on each line, or one JSON array of them."""
-    entries: Iterable[tuple[str, Any]]
-    if text.lstrip().startswith("["):
-        entries = ((f"{path} item {n}", entry) for n, entry in enumerate(_json(text, str(path)), 1))
-    else:
-        entries = ((place, _json(line, place)) for place, line in _lines(path, text))
-    return read_gluonts(path, entries, options, expected)
+def json_entries(text: Text) -> Iterator[tuple[str, Any]]:
+    """Each entry's place and value: one on each line, or the items of an array, or one object."""
+    lines = list(_lines(text))
+    if all(line.startswith("{") for _, line in lines[:2]):
+        return ((place, parse_json(line, place)) for place, line in lines)
+    whole = parse_json(re.sub(rf"(?m)^(?:{'|'.join(_COMMENTS)}).*", "", text.content), str(text.path))
+    return (
+        (f"{text.path} item {n}", entry) for n, entry in enumerate(whole if isinstance(whole, list) else [whole], 1)
+    )
 
 
 def read_gluonts(
@@ -101,18 +105,10 @@ def read_gluonts(
     return _collect(path, records, frequency or _frequency_of_period(records) or expected, horizon, options)
 
 
-def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip().lstrip("\ufeff")
-        if line and not line.startswith(("#", "//", "```")):
-            yield f"{path} line {number}", line
-
-
-def _json(text: str, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON: {error}") from None
+def _lines(text: Text) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(map(str.strip, text.content.split("\n")), 1):
+        if line and not line.startswith(_COMMENTS):
+            yield f"{text.path} line {number}", line
 
 
 def _numbers(items: list[Any], place: str) -> np.ndarray:
@@ -137,7 +133,7 @@ def _metadata(path: Path) -> tuple[dict[str, Any], str]:
     folder = path.resolve().parent
     for candidate in [folder, folder.parent][: 1 + (folder.name in ("train", "test", "val", "validation"))]:
         if (file := candidate / "metadata.json").is_file():
-            metadata = _json(read_text(file), str(file))
+            metadata = parse_json(read_text(file).content, str(file))
             return metadata if isinstance(metadata, dict) else {}, str(file)
     return {}, ""
 
@@ -163,6 +159,7 @@ def _collect(
     path: Path | str, records: list[Record], frequency: Frequency | None, horizon: int | None, options: ReadOptions
 ) -> Collection:
     refuse_covariates(path, options)
+    notes = mask_codes(path, [(record.name, record.values) for record in records], options)
     if options.gaps == "zero":
         records = [record._replace(values=np.where(np.isnan(record.values), 0, record.values)) for record in records]
     season = frequency.season if frequency else None
@@ -172,18 +169,17 @@ def _collect(
     if frequency is None and not undated and records:
         log.warning("%s gives no frequency, so steps are numbered and no season is assumed. Set recipe.freq.", path)
     if undated or not records or frequency is None:
-        return Collection([Series(record.name, record.values) for record in records], [], horizon, season)
+        return Collection([Series(record.name, record.values) for record in records], [], horizon, season, notes=notes)
 
     # A year alone, and a week written as its first and last day.
     starts = [re.sub(r"^(\d{4})$", r"\1-01", re.sub(r"^[\d-]{10}/", "", r.start or "")).strip() for r in records]
-    times = parse_times(
-        pa.array([start.encode(errors="replace") for start in starts]), options, lambda n: records[n].place
-    )
+    column = Column("", pa.array([start.encode(errors="replace") for start in starts], pa.string()))
+    times = parse_times(column, options, lambda n: records[n].place)
     if not times.dated:
         return Collection(
-            [Series(r.name, r.values, int(t)) for r, t in zip(records, times.values)], [], horizon, season
+            [Series(r.name, r.values, int(t)) for r, t in zip(records, times.values)], [], horizon, season, notes=notes
         )
     if frequency.unit.startswith("month"):
         frequency = Frequency("month end" if is_month_end(times.values).all() else "month", frequency.count)
     series = [Series(r.name, r.values, int(start), frequency, times.zone) for r, start in zip(records, times.values)]
-    return Collection(series, [], horizon, season)
+    return Collection(series, [], horizon, season, notes=notes)

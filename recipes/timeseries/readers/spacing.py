@@ -55,6 +55,16 @@ def infer_frequency(times: np.ndarray, opens: np.ndarray, dated: bool, expected:
     return Frequency("microsecond", spacing)
 
 
+def count_gaps(times: np.ndarray, dated: bool) -> int:
+    """How many times a regular grid through all of them would lack. They may be in any order."""
+    times = np.unique(times)
+    opens = np.arange(len(times)) == 0
+    frequency = infer_frequency(times, opens, dated, None)
+    if first_stray(times, opens, frequency) is not None:
+        frequency = Frequency("step", int(np.gcd.reduce(np.diff(times))))
+    return int(np.ptp(frequency.ordinals(times))) // frequency.count + 1 - len(times)
+
+
 def first_stray(times: np.ndarray, opens: np.ndarray, frequency: Frequency) -> int | None:
     off = np.concatenate([[False], np.diff(frequency.ordinals(times)) % frequency.count != 0]) & ~opens
     if frequency.unit == "month":

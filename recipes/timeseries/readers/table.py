@@ -2,105 +2,129 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from resilient import InputError
 
 from ..series import Collection, Frequency
-from .categories import NO, YES, find_categories, one_hot
-from .cells import Cells, as_text, is_text, listed
+from .categories import find_categories, flags_as_numbers, one_hot
+from .cells import Cells, Column, as_text, listed, matches
 from .grid import Rows, to_series
 from .header_times import HeaderTimes, find_header_times
-from .id_columns import find_id_columns, group_rows
-from .numbers import MAX_MAGNITUDE, matches, parse_numbers
+from .id_columns import SERIAL, find_id_columns, group_rows, may_name_series
+from .numbers import MAX_MAGNITUDE, mask_codes, read_numbers
 from .read_options import ReadOptions
-from .time_columns import drop_rows_without_time, find_time_columns, read_times
+from .time_columns import drop_rows_without_time, find_time_columns, joined, read_times
 
 # In a wide table, "value" may be one measure of several.
 _TARGET_NAMES = ("y", "target", "targetvalue", "value", "values")
 _COUNTERS = {"id", "index", "row", "unnamed0", "year", "quarter", "month", "week", "weekday", "day", "hour"}
-_SERIAL = re.compile(r"([ _.-](id|Id|ID|no|No\.?|nbr)|[a-z](Id|ID|No))$")
 _TOTAL = r"(?i)\b(totals?|sum|summe|gesamt|all)\b"
 _NUMBER_WITH_UNIT = r"^[+-]?[\d.,]*\d ?\D{0,8}$|^[A-Z]{3} [\d.,]+$"
 
 
 def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -> Collection:
     """One series for each value column and each combination of the id columns."""
-    if not len(cells.lines) or not cells.names:
+    if not len(cells.lines) or not cells.columns:
         raise InputError(f"{cells.path} has a header but no rows")
-    if header := find_header_times(cells, options):
-        return _read_across(cells, header, options, expected)
-    time_columns = find_time_columns(cells, options)
-    left_out = drop_rows_without_time(cells, time_columns)
-    times = read_times(cells, time_columns, options)
-    covariates = _covariate_columns(cells, options)
-    free = [column for column in range(len(cells.names)) if column not in time_columns + covariates]
-    ids = find_id_columns(cells, free, times.values, options)
-    free = [column for column in free if column not in ids]
-    categories = find_categories(cells, covariates, options)
-    numeric = [column for name, column in zip(options.covariates, covariates) if name not in categories]
-    _flags_to_numbers(cells, numeric)
-    chosen, values = _values(cells, _value_columns(cells, free, bool(ids), options), numeric, options)
-    if categories:
-        numbers = dict(zip(numeric, values[len(chosen) :]))
-        inputs = [
-            numbers[column] if column in numbers else one_hot(cells, column, categories[name])
-            for name, column in zip(options.covariates, covariates)
-        ]
-        values = np.vstack([values[: len(chosen)], *inputs])
+    header = find_header_times(cells, options)
+    time_columns = header.own if header else find_time_columns(cells, options)
+    found = Collection([], drop_rows_without_time(cells, time_columns, options), notes=cells.notes)
+    for number, column in enumerate(cells.columns[1:], 2):
+        if not column.name and column not in time_columns and (stray := column.rows_with(r"\d")).any():
+            raise InputError(
+                f"{cells.place(int(stray.argmax()))}: cell {number} has no name in the header. If the numbers hold "
+                "the separator, quote them."
+            )
+    rows, ids, used = _across(cells, header, options, found) if header else _down(cells, time_columns, options, found)
+    if listed(ids):
+        cells.notes.append(f"Series are named by {listed(ids)}.")
+    found.unused = [column.name for column in cells.without(*time_columns, *ids, *used) if column.name]
+    cells.columns.clear()  # Their memory is needed.
+    found.series = to_series(rows, options, expected)
+    return found
 
-    labels = [cells.names[column] for column in chosen]
-    name, count = Counter(labels).most_common(1)[0]
+
+def _down(
+    cells: Cells, time_columns: list[Column], options: ReadOptions, found: Collection
+) -> tuple[Rows, list[Column], list[Column]]:
+    """The rows of a table with a row for each time, its id columns, and the columns whose values are used."""
+    times = read_times(cells, time_columns, options)
+    named = cells.find(options.value_columns, "value_columns")
+    covariates = cells.find(options.known_covariates, "known_covariates")
+    covariates += cells.find(options.past_covariates, "past_covariates")
+    if twice := [column for column in covariates if (covariates + named).count(column) > 1]:
+        raise InputError(
+            f"{cells.path}: column {twice[0].name!r} is named more than once in recipe.known_covariates, "
+            "recipe.past_covariates and recipe.value_columns. Give it one role."
+        )
+    ids = find_id_columns(cells, cells.without(*time_columns, *covariates), times.values, options)
+    ids = [column for column in ids if column not in named or len(column.texts) > 1]
+    free = cells.without(*time_columns, *covariates, *ids)
+    candidates = _likely_values(free, bool(ids)) if options.value_columns is None else named
+    found.categories = find_categories(cells, covariates, options)
+    roles = dict(zip(options.covariates, covariates))
+    numeric = {name: flags_as_numbers(column) for name, column in roles.items() if name not in found.categories}
+    chosen, values = _values(cells, candidates, list(numeric.values()), options, options.value_columns is not None)
+    found.notes += mask_codes(cells.path, list(zip([*map(str, chosen), *numeric], values)), options)
+    numbers, values = dict(zip(numeric, values[len(chosen) :])), values[: len(chosen)]
+    if ids and not named and len(chosen) > 1:  # One number in all the rows of several series describes the table.
+        varies = ~(values == values[:, :1]).all(1) | all(len(column.texts) == 1 for column in ids)
+        chosen, values = (list(compress(chosen, varies)), values[varies]) if varies.any() else (chosen, values)
+    if covariates:
+        numbers = {name: np.where(np.abs(row) > MAX_MAGNITUDE, np.nan, row) for name, row in numbers.items()}
+        flags = {name: one_hot(cells, roles[name], found.categories[name]) for name in roles if name not in numbers}
+        values = np.vstack([values, *((numbers | flags)[name] for name in roles)])
+
+    name, count = Counter(map(str, chosen)).most_common(1)[0]
     if count > 1:
         raise InputError(f"{cells.path} has {count} columns named {name!r}. Give each its own name.")
-    groups, group_names = group_rows(cells, ids, times.values)
-    if ids:
-        names = [[f"{group}/{label}" if len(labels) > 1 else group for label in labels] for group in group_names]
-    else:
-        names = [labels]
-    series = to_series(Rows(groups, times, values, names, cells.place), options, expected)
-    return Collection(
-        series, left_out, unused=_unused(cells, time_columns + ids + chosen + covariates), categories=categories
-    )
+    groups, names = group_rows(cells, ids, times.values)
+    labels = [""] if ids and len(chosen) == 1 else [column.name for column in chosen]
+    series_names = [["/".join(filter(None, (name, label))) for label in labels] for name in names]
+    return Rows(groups, times, values, series_names, cells.place), ids, chosen + covariates
 
 
-def _read_across(cells: Cells, header: HeaderTimes, options: ReadOptions, expected: Frequency | None) -> Collection:
-    """Each cell under the header's times is taken as a row of a long table."""
-    left_out = drop_rows_without_time(cells, header.time_columns)
-    _refuse_unnamed_cells(cells, range(len(cells.names)))
-    filled = np.any([matches(as_text(cells.columns[column]), r"\d") for column in header.columns], axis=0)
-    named = matches(as_text(cells.columns[0]), r"^[\pL\pN]")
-    left_out += [(cells.place(row), "it has no values") for row in np.flatnonzero(named & ~filled).tolist()]
+def _across(
+    cells: Cells, header: HeaderTimes, options: ReadOptions, found: Collection
+) -> tuple[Rows, list[Column], list[Column]]:
+    """Like `_down`, with each cell under the header's times as a row."""
+    columns = list(header.labels)
+    filled = np.any([matches(as_text(column.cells), r"\d") for column in columns], axis=0)
+    empty = np.flatnonzero(cells.columns[0].rows_with(r"^[\pL\pN]") & ~filled)
+    found.left_out += [(cells.place(row), "it has no values") for row in empty.tolist()]
     cells.keep(filled)
-    if not len(cells.lines):
-        raise InputError(f"{cells.path} has a header but no values")
-    ids, row_times = header.id_columns(cells, options)
+    free, count = cells.without(*columns, *header.own), len(cells.lines)
+    row_times = 1 + joined(header.own).codes if header.own else np.zeros(count, np.int64)
+    if header.own or options.id_columns is not None:
+        ids = find_id_columns(cells, free, row_times, options)
+    else:
+        ids = list(filter(may_name_series, free)) or [Column("", pa.array(np.arange(count) + 1))] * (count > 1)
+        ids = [column for column in ids if len(column.texts) == count][:1] or ids
     groups, names = group_rows(cells, ids, row_times)
-    _, values = _values(cells, header.columns, [], options, strict=True)
+    _, values = _values(cells, columns, [], options, strict=True)
+    found.notes.append(f"Times are from the header, {columns[0].name[:40]!r} to {columns[-1].name[:40]!r}.")
+    found.notes += mask_codes(cells.path, [("the table", values)], options)
+
     # Blank cells go, since February has no 30th. The first column stays, so that each series has a row.
     kept = ~np.isnan(values)
     kept[0] = True
-    totals = _total_rows(values, groups, names)
-    left_out += [(cells.place(row), "it is the total of the other rows") for row in totals]
-    if totals:
+    if totals := _total_rows(values, groups, names):
+        found.left_out += [(cells.place(row), "it is the total of the other rows") for row in totals]
         kept[:, totals] = False
         remaining = np.setdiff1d(groups, groups[totals])
         groups, names = remaining.searchsorted(groups), [names[group] for group in remaining]
-    columns, rows = np.nonzero(kept)
+    across, down = np.nonzero(kept)
 
     def place(index: int) -> str:
-        return f"{cells.place(rows[index])}, column {cells.names[header.columns[columns[index]]]!r}"
+        return cells.place(down[index], columns[across[index]])
 
-    times = header.times(cells, rows, columns, options, place)
-    long = Rows(groups[rows], times, values[kept][None], [[name or "value"] for name in names], place)
-    unused = _unused(cells, header.columns + header.time_columns + ids)
-    return Collection(to_series(long, options, expected), left_out, unused=unused)
+    times = header.times(down, across, options, place)
+    return Rows(groups[down], times, values[kept][None], [[name or "value"] for name in names], place), ids, columns
 
 
 def _total_rows(values: np.ndarray, groups: np.ndarray, names: list[str]) -> list[int]:
@@ -111,92 +135,31 @@ def _total_rows(values: np.ndarray, groups: np.ndarray, names: list[str]) -> lis
     return [row for row in rows if np.allclose(np.nan_to_num(values[:, row]), sums, rtol=0.01)]
 
 
-def _unused(cells: Cells, used: list[int]) -> list[str]:
-    return [cells.names[column] for column in sorted(set(range(len(cells.names))) - set(used)) if cells.names[column]]
-
-
-def _covariate_columns(cells: Cells, options: ReadOptions) -> list[int]:
-    columns = cells.find(options.known_covariates or [], "known_covariates")
-    columns += cells.find(options.past_covariates or [], "past_covariates")
-    named = Counter(columns + cells.find(options.value_columns or [], "value_columns"))
-    for column in columns:
-        if named[column] > 1:
-            raise InputError(
-                f"{cells.path}: column {cells.names[column]!r} is named more than once in recipe.known_covariates, "
-                "recipe.past_covariates and recipe.value_columns. Give it one role."
-            )
-    return columns
-
-
-def _flags_to_numbers(cells: Cells, columns: list[int]) -> None:
-    for column in columns:
-        if not _is_number(cells.columns[column]):
-            texts = pc.replace_substring_regex(as_text(cells.columns[column]), YES, "1")
-            cells.columns[column] = pc.replace_substring_regex(texts, NO, "0")
-
-
-def _is_number(column: pa.Array) -> bool:
-    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
-
-
-def _refuse_unnamed_cells(cells: Cells, columns: Iterable[int]) -> None:
-    for column in columns:
-        if column and not cells.names[column] and is_text(cells.columns[column]):
-            stray = matches(cells.columns[column], r"\d")
-            if stray.any():
-                raise InputError(
-                    f"{cells.place(int(stray.argmax()))}: cell {column + 1} has no name in the header. If the numbers "
-                    "hold the separator, quote them."
-                )
-
-
-def _value_columns(cells: Cells, free: list[int], long: bool, options: ReadOptions) -> list[int]:
+def _likely_values(free: list[Column], long: bool) -> list[Column]:
     """The columns to look for numbers in. The columns beside one that is named as the target are not series."""
-    _refuse_unnamed_cells(cells, free)
-    if options.value_columns is not None:
-        return cells.find(options.value_columns, "value_columns")
-    targets = [column for column in free if cells.keys[column] in _TARGET_NAMES[: None if long else 3]]
-    if len(targets) == 1 and "x" not in cells.keys:
+    targets = [column for column in free if column.key in _TARGET_NAMES[: None if long else 3]]
+    if len(targets) == 1 and not any(column.key == "x" for column in free):
         return targets
-    named = [column for column in free if cells.names[column] and cells.keys[column] not in _COUNTERS]
-    return [column for column in named if not _SERIAL.search(cells.names[column])] or named
+    named = [column for column in free if column.name and column.key not in _COUNTERS]
+    return [column for column in named if not SERIAL.search(column.name)] or named
 
 
 def _values(
-    cells: Cells, candidates: list[int], covariates: list[int], options: ReadOptions, strict: bool = False
-) -> tuple[list[int], np.ndarray]:
+    cells: Cells, candidates: list[Column], covariates: list[Column], options: ReadOptions, strict: bool
+) -> tuple[list[Column], np.ndarray]:
     """The candidates that hold numbers, and their values (columns, rows) followed by those of the covariates."""
-    rows, columns = len(cells.lines), candidates + covariates
-    texts = [column for column in columns if is_text(cells.columns[column])]
-    found = {}
-    if texts:
-
-        def place(index: int) -> str:
-            return f"{cells.place(index % rows)}, column {cells.names[texts[index // rows]]!r}"
-
-        flat = pa.concat_arrays([cells.columns[column] for column in texts])
-        parsed = parse_numbers(flat, options.decimal, cells.separator != ";", place)
-        for n, (column, values, words) in enumerate(zip(texts, *(array.reshape(-1, rows) for array in parsed))):
-            if not words.any():
-                found[column] = values
-            elif (
-                strict
-                or column in covariates
-                or options.value_columns is not None
-                or 4 * np.count_nonzero(~np.isnan(values)) >= np.count_nonzero(words)
-                or matches(cells.columns[column].filter(pa.array(words)), _NUMBER_WITH_UNIT).mean() > 0.5
-            ):
-                index = n * rows + int(words.argmax())
-                advice = "Correct or empty it, or choose the series with recipe.value_columns."
-                if column in covariates:
-                    advice = "A covariate holds numbers, or true and false, or else names of categories throughout."
-                raise InputError(f"{place(index)}: {flat[index].as_py()[:60]!r} is not a number. {advice}")
-    for column in columns:
-        if _is_number(cells.columns[column]):
-            found[column] = pc.cast(cells.columns[column], pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    chosen = [column for column in candidates if column in found]
-    if not chosen or (strict and chosen != candidates):
-        raise InputError(f"{cells.path} has no column of numbers to forecast among {listed(cells.names)}")
-    for column in covariates:
-        found[column] = np.where(np.abs(found[column]) > MAX_MAGNITUDE, np.nan, found[column])
-    return chosen, np.stack([found[column] for column in chosen + covariates])
+    columns = candidates + covariates
+    values, words = read_numbers(cells, columns, options)
+    numeric = ~words.any(1)
+    for n in np.flatnonzero(~numeric):
+        column, row = columns[n], int(words[n].argmax())
+        numbers = 4 * np.count_nonzero(~np.isnan(values[n])) >= words[n].sum() or column.share(_NUMBER_WITH_UNIT) > 0.5
+        if strict or numbers or column in covariates:
+            advice = "Correct it, name it in recipe.missing, or choose the series with recipe.value_columns."
+            if column in covariates:
+                advice = "A covariate holds numbers, or true and false, or else names of categories throughout."
+            text = column.texts[column.codes[row]].as_py()[:60]
+            raise InputError(f"{cells.place(row, column)}: {text!r} is not a number. {advice}")
+    if not (chosen := list(compress(candidates, numeric))):
+        raise InputError(f"{cells.path} has no column of numbers to forecast among {listed(cells.columns)}")
+    return chosen, values if numeric.all() else values[numeric]
