@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,14 +27,14 @@ def inner_suffix(path: Path) -> str:
 def read_bytes(path: Path) -> bytes:
     """The content of a file that is plain, compressed once, or alone in a zip archive."""
     require_plain_file(path)
-    content = io.BytesIO()
+    pieces, unpacked = [], 0
     with library_errors(path, "cannot be read"):
-        require_size(path, path.stat().st_size)
+        require_size(path, size := path.stat().st_size)
         with _open(path) as file:
-            while piece := file.read(1 << 22):
-                content.write(piece)
-                require_size(path, content.tell())
-    return content.getvalue()
+            while piece := file.read(max(size, 1 << 22)):
+                pieces.append(piece)
+                require_size(path, unpacked := unpacked + len(piece))
+    return b"".join(pieces)
 
 
 def require_plain_file(path: Path) -> None:

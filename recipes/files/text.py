@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import re
@@ -53,22 +54,36 @@ def read_text(
     path: Path, encoding: str | None = None, *, allowed: tuple[str, ...] = UNICODE, key: str = "recipe.encoding"
 ) -> Text:
     """Read a file, compressed or not, in `encoding` or else one of `allowed`. A refusal names `key` as the remedy."""
+    data, encoding = read_utf8(path, encoding, allowed=allowed, key=key)
+    return Text(path, data.decode(), encoding)
+
+
+def read_utf8(
+    path: Path, encoding: str | None = None, *, allowed: tuple[str, ...] = UNICODE, key: str = "recipe.encoding"
+) -> tuple[bytes, str]:
+    """The content that `read_text` gives, but in UTF-8, and the file's encoding. A plain file is not copied."""
     data = read_bytes(path)
-    if encoding is None:
-        content, encoding = _decode(path, data, allowed, key)
-    else:
-        try:
-            content = data.decode(encoding)
-        except UnicodeError as error:
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise InputError(f"{path} line {line} is not in {encoding}, which {key} names") from None
-    del data
-    # Joined files have a byte-order mark in the middle, and DOS ended a file with Ctrl-Z.
-    content = content.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
-    if (at := content.find("\0")) >= 0:
-        line = content.count("\n", 0, at) + 1
+    if encoding or not data.isascii() or b"\0" in data:
+        content, encoding = _decode_as(path, data, encoding, key) if encoding else _decode(path, data, allowed, key)
+        data = content.replace("\ufeff", "").encode(errors="replace")  # Joined files have a mark in the middle.
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if (at := data.find(0)) >= 0:
+        line = data.count(b"\n", 0, at) + 1
         raise InputError(f"{path} line {line} holds a NUL byte: the file is damaged, or is not text")
-    return Text(path, content, encoding)
+    return data.removesuffix(b"\x1a"), encoding or "utf_8"  # DOS ended a file with Ctrl-Z.
+
+
+def _decode_as(path: Path, data: bytes, encoding: str, key: str) -> tuple[str, str]:
+    # The key holds for all the files of a run, and must not garble those that were saved as UTF-8.
+    with contextlib.suppress(UnicodeError):
+        if not data.isascii():
+            return data.decode(), "utf_8"
+    try:
+        return data.decode(encoding), encoding
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{path} line {line} is not in {encoding}, which {key} names") from None
 
 
 def _decode(path: Path, data: bytes, allowed: tuple[str, ...], key: str) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from resilient.common.schema import unknown
 
 from ...files.compression import SUFFIXES, inner_suffix, library_errors, require_plain_file
 from ...files.tables import WORKBOOK_SUFFIXES
-from ...files.text import UNICODE_OR_WESTERN, Text, read_text
+from ...files.text import UNICODE_OR_WESTERN, Text, read_utf8
 from ..series import Collection, Frequency, Series
 from .cells import Cells, column_key, frame_cells
 from .delimited import delimited_cells, workbook_cells
@@ -107,20 +107,18 @@ def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Colle
         raise InputError(f"{path} is a kind of workbook that is not read. Save it as XLSX or CSV.")
     if mark == b"PK\x03\x04" and path.suffix.lower() != ".zip":
         return read_table(workbook_cells(path, options), options, expected)
-    text = read_text(path, options.encoding, allowed=UNICODE_OR_WESTERN)
-    first = re.search(r"(?m)^[^\S\n]*(?!#|//|```)(\[\s*\{|\S)", text.content)
-    if not first:
+    data, encoding = read_utf8(path, options.encoding, allowed=UNICODE_OR_WESTERN)
+    if not (first := re.search(rb"(?m)^[^\S\n]*(?!#|//|```)(\[\s*\{|\S)", data)):
         raise InputError(f"{path} is empty")
-    note = f"Read as {text.encoding.replace('_', '-')} text."
-    if inner_suffix(path) == ".tsf" or re.search(r"(?im)^@(relation|attribute) ", text.content[:100_000]):
-        found = read_tsf(text, options, expected)
-    elif first[1].endswith("{"):
-        found = _read_json(text, options, expected)
+    if inner_suffix(path) == ".tsf" or re.search(rb"(?im)^@(relation|attribute) ", data[:100_000]):
+        found = read_tsf(Text(path, data.decode(), encoding), options, expected)
+    elif first[1].endswith(b"{"):
+        found = _read_json(Text(path, data.decode(), encoding), options, expected)
     else:
-        cells = delimited_cells(text, options)
-        del text, first
+        cells = delimited_cells(path, data, options)
+        del data, first  # A large file is not held twice.
         found = read_table(cells, options, expected)
-    return replace(found, notes=[note, *found.notes])
+    return replace(found, notes=[f"Read as {encoding.replace('_', '-')} text.", *found.notes])
 
 
 def _first_bytes(path: Path) -> bytes:

@@ -46,6 +46,11 @@ def as_text(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
 
 
+def encode(cells: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    chunks = cells.dictionary_encode("encode").chunks
+    return chunks[-1].dictionary, np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+
+
 class Column:
     """`cells` are text, numbers or times. Rules look at a sample or at the distinct texts, never at each row."""
 
@@ -76,8 +81,7 @@ class Column:
     @cached_property
     def encoded(self) -> tuple[pa.Array, np.ndarray]:
         """The distinct texts in the order of the file, and each row's index among them."""
-        chunks = pc.dictionary_encode(self.cells, null_encoding="encode").chunks
-        raw, codes = chunks[-1].dictionary, np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+        raw, codes = encode(self.cells)
         if (texts := as_text(raw)).equals(raw):
             return texts, codes
         trimmed = texts.dictionary_encode()
@@ -94,8 +98,8 @@ class Column:
     def rows_with(self, pattern: str) -> np.ndarray:
         return matches(self.texts, pattern)[self.codes]
 
-    def replace(self, cells: pa.ChunkedArray) -> None:
-        self.cells = cells
+    def keep(self, rows: pa.Array) -> None:
+        self.cells = self.cells.filter(rows)
         for cached in ("sample", "encoded"):
             vars(self).pop(cached, None)
 
@@ -133,7 +137,7 @@ class Cells:
         if not rows.all():
             self.lines, mask = self.lines[rows], pa.array(rows)
             for column in self.columns:
-                column.replace(column.cells.filter(mask))
+                column.keep(mask)
 
 
 def pair_codes(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
 from array import array
 from collections import Counter
@@ -12,16 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
+from pyarrow import csv
 
 from resilient import InputError
 
 from ...files.tables import Row, csv_rows, read_sheets
 from ...files.text import Text
 from .cells import Cells, Column, column_key, listed, stacked_names
+from .id_columns import named_like_id
 from .read_options import ReadOptions
 from .time_columns import TIME_NAMES
-from .timestamps import looks_like_date
+from .timestamps import ISO, looks_like_date
 
 MAX_UNNAMED = 16_400  # A spreadsheet may save all of its 16,384 columns.
 _HEAD_LINES = 100
@@ -29,23 +31,41 @@ _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "vertical bars", ",": "comm
 _is_number = re.compile(r"[-+($€£ ]{0,3}[\d.,]{0,30}\d([eE][+-]?\d+)?[ %€)]{0,2}").fullmatch
 
 
-def delimited_cells(text: Text, options: ReadOptions) -> Cells:
-    """Of the separators, the one that splits most rows alike: a wrong one is not in the header."""
-    lines = [match[0] for match in islice(re.finditer(r".*\n?", text.content), _HEAD_LINES)]
+def delimited_cells(path: Path, data: bytes, options: ReadOptions) -> Cells:
+    """Of the separators, the one that splits most rows alike: a wrong one is not in the header. `data` is UTF-8."""
+    lines = list(islice(io.BytesIO(data), _HEAD_LINES))
     heads: dict[str, list[Row]] = {separator: [] for separator in _SEPARATORS}
     for separator, (number, line) in product(heads, enumerate(lines, 1)):
         with contextlib.suppress(InputError):  # With a wrong separator, a line may be too long for a cell.
-            heads[separator] += [(number, row) for _, row in csv_rows(Text(text.path, line, ""), separator)]
+            heads[separator] += [(number, row) for _, row in csv_rows(Text(path, line.decode(), ""), separator)]
     separator = max(heads, key=lambda separator: _fit(heads[separator]))
-    count = text.content.count("\n") + (not text.content.endswith("\n"))
-    names, above, note = _find_header(text.path, heads[separator], count, len(text.content), options)
+    names, above, note = _find_header(path, heads[separator], options)
+    start = sum(map(len, lines[:above]))
+    # Counting takes time, and matters only if the table is wide or a cell may hold a line break.
+    count = data.count(b"\n", 0, -1) + 1 if len(names) > 20 or data.find(b'"', start) > 0 else 0
+    _refuse_sparse(path, names, count, len(data))
     notes = [f"Cells are separated by {_SEPARATORS[separator]}, {note}."]
-    if not any(f'{separator} "' in line for line in lines):
-        body = pa.py_buffer(text.content.encode(errors="replace"))[len("".join(lines[:above]).encode()) :]
-        if columns := _regular_columns(body, separator, names, count - above):
-            return Cells(text.path, columns, np.arange(above + 1, count + 1, dtype=np.int32), separator, notes)
-    rows = (row for row in csv_rows(text, separator, strict=True) if row[0] > above)
-    return Cells(text.path, *_columns(text.path, rows, names), separator, notes)
+
+    # The quick way is for a table in which each line is a full row.
+    head, _ = _columns(path, (row for row in heads[separator] if row[0] > above), names)
+    quick = head and not any(f'{separator} "'.encode() in line for line in lines)
+    for types in [_types(head, options), [pa.string()] * len(head)] if quick else []:
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = _read_csv(pa.py_buffer(data)[start:], separator, {str(n): kind for n, kind in enumerate(types)})
+            if count in (0, above + len(table)):
+                numbers = np.arange(above + 1, above + 1 + len(table), dtype=np.int32)
+                return Cells(path, list(map(Column, names, table.columns)), numbers, separator, notes)
+    rows = (row for row in csv_rows(Text(path, data.decode(), ""), separator, strict=True) if row[0] > above)
+    return Cells(path, *_columns(path, rows, names), separator, notes)
+
+
+def _read_csv(data: pa.Buffer, separator: str, types: dict[str, pa.DataType]) -> pa.Table:
+    return csv.read_csv(
+        data,
+        csv.ReadOptions(column_names=list(types), use_threads=False, block_size=max(1 << 20, 5000 * len(types))),
+        csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+        csv.ConvertOptions(column_types=types, null_values=["", "NA", "N/A", "null"], check_utf8=False),
+    )
 
 
 def workbook_cells(path: Path, options: ReadOptions) -> Cells:
@@ -56,7 +76,8 @@ def workbook_cells(path: Path, options: ReadOptions) -> Cells:
     if len(chosen) != 1 or chosen[0] not in sheets:
         raise InputError(f"{path}: name the sheet to read with recipe.sheet. It has {listed(sheets) or 'no cells'}.")
     filled = dict(head := sheets[chosen[0]])
-    names, above, note = _find_header(path, head[:_HEAD_LINES], max(filled), sum(map(len, filled.values())), options)
+    names, above, note = _find_header(path, head[:_HEAD_LINES], options)
+    _refuse_sparse(path, names, max(filled), sum(map(len, filled.values())))
     rows = ((number, filled.get(number, [])) for number in range(above + 1, max(filled) + 1))
     return Cells(path, *_columns(path, rows, names), notes=[f"Read sheet {chosen[0]!r}, {note}."])
 
@@ -66,20 +87,23 @@ def _fit(rows: list[Row]) -> tuple[int, int]:
     return alike, sum(looks_like_date(cell) for _, row in rows for cell in row[:5])
 
 
-def _regular_columns(body: pa.Buffer, separator: str, names: list[str], count: int) -> list[Column] | None:
-    """The quick way, for a table in which each line is a full row."""
-    keys = [str(n) for n in range(len(names))]
-    with contextlib.suppress(pa.ArrowInvalid):
-        table = pyarrow.csv.read_csv(
-            body,
-            pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=1 << 23),
-            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(keys, pa.string()), null_values=[""], strings_can_be_null=True
-            ),
-        )
-        return list(map(Column, names, table.columns)) if len(table) == count else None
-    return None
+def _types(head: list[Column], options: ReadOptions) -> list[pa.DataType]:
+    """Columns stay text, but for those whose first rows leave no doubt: ISO times, and measured numbers."""
+    types, keyed = [], set(map(column_key, [*(options.id_columns or []), *options.covariates]))
+    for column in head:
+        free = column.key not in keyed and not named_like_id(column) and options.date_format is None
+        if free and column.share(ISO) == 1 and pa.timestamp("us") not in types:
+            types.append(pa.timestamp("us"))
+        else:  # Neither 1.234, nor weeks such as 2021.10 and 10.2021.
+            measured = column.share(r"^(?![1-9]\d{0,2}\.\d{3}$|\d{4}\.\d\d?$|\d\d?\.(19|20)\d\d$)-?\d+\.\d+$")
+            types.append(pa.float64() if free and measured and options.decimal != "comma" else pa.string())
+    return types
+
+
+def _refuse_sparse(path: Path, names: list[str], rows: int, size: int) -> None:
+    """Every row is filled up to the longest, so one long line could make a small file take much time and memory."""
+    if names.count("") > MAX_UNNAMED or len(names) * rows > 20 * size + (1 << 20):
+        raise InputError(f"{path} has a line of {len(names):,} cells, far more than the table fills")
 
 
 def _columns(path: Path, rows: Iterator[Row], names: list[str]) -> tuple[list[Column], np.ndarray]:
@@ -95,10 +119,8 @@ def _columns(path: Path, rows: Iterator[Row], names: list[str]) -> tuple[list[Co
     return list(map(Column, names, map(pa.chunked_array, zip(*batches)))), np.array(numbers)
 
 
-def _find_header(
-    path: Path, head: list[Row], count: int, size: int, options: ReadOptions
-) -> tuple[list[str], int, str]:
-    """A name for each column, the lines above the data, and a note. The file has `count` lines and that `size`."""
+def _find_header(path: Path, head: list[Row], options: ReadOptions) -> tuple[list[str], int, str]:
+    """A name for each column, the number of lines above the data, and a note."""
     time_names, rows = {*TIME_NAMES, *map(column_key, options.time_column or [])}, [row for _, row in head]
     names, start = _stacked_header(rows, time_names) or _plain_header(rows, time_names)
     if not names and not rows[start:]:
@@ -106,12 +128,7 @@ def _find_header(
     above, used = head[start - 1][0] if start else 0, [any(column) for column in zip_longest(*rows[start:])]
     note = f"with the header in line {above}" if names else "with no header"
     names = names or [f"column{n}" * filled for n, filled in enumerate(used, 1)]
-    names = [names[0].lstrip("# "), *names[1:], *[""] * (len(used) - len(names))]
-    # Every row is filled up to the longest, so one long line could make a small file take much time and memory.
-    if names.count("") > MAX_UNNAMED or len(names) * count > 20 * size + (1 << 20):
-        line = max(head, key=lambda row: len(row[1]))[0]
-        raise InputError(f"{path} line {line} has {len(names):,} cells, far more than the table fills")
-    return names, above, note
+    return [names[0].lstrip("# "), *names[1:], *[""] * (len(used) - len(names))], above, note
 
 
 def _stacked_header(rows: list[list[str]], time_names: set[str]) -> tuple[list[str], int] | None:

@@ -43,16 +43,16 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
     `expected` is the frequency to take when the rows are too few to show their own.
     """
     clock = _on_one_clock(rows.times, rows.groups, options, rows.place)
-    order = _sorting_order(rows.groups, clock.values)
-    groups, stated, values = rows.groups[order], clock.values[order], rows.values[:, order]
+    order, groups, stated = _sorted(rows.groups, clock.values)
+    values = rows.values if order is None else rows.values.take(order, 1)
     opens = np.concatenate([[True], groups[1:] != groups[:-1]])
-    firsts, targets = np.flatnonzero(opens), len(rows.names[0])
+    firsts, lasts, targets = np.flatnonzero(opens), np.flatnonzero(np.roll(opens, -1)), len(rows.names[0])
 
     def place(row: int) -> str:
-        return rows.place(order[row])
+        return rows.place(row if order is None else order[row])
 
     if clock.dated and options.frequency:
-        offset = 0 if clock.wall is None else int(clock.wall[order[0]] - stated[0])
+        offset = 0 if clock.wall is None else int((clock.wall - clock.values)[0 if order is None else order[0]])
         if rows.times.ending and (own := infer_frequency(stated, opens, True, None)).days < min(
             1, options.frequency.days
         ):
@@ -62,16 +62,18 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
         frequency, times = _own_frequency(stated, opens, clock.dated, expected, place), stated
 
     ordinals = frequency.ordinals(times)
-    positions = (ordinals - ordinals[firsts][groups]) // frequency.count
+    positions = ordinals[firsts].repeat(lasts + 1 - firsts)
+    np.floor_divide(np.subtract(ordinals, positions, out=positions), frequency.count, out=positions)
     filled = ~np.isnan(values[:targets]).all(0)
-    ends = np.maximum.reduceat(np.where(filled, positions + 1, 0), firsts)
+    ends = positions[lasts] + 1 if filled[lasts].all() else np.maximum.reduceat((positions + 1) * filled, firsts)
     if options.gaps == "zero" and filled.any():
         # An item that was not sold lately has no late rows, but the table still covers those days.
         ends = np.where(ends > 0, (ordinals[filled].max() - ordinals[firsts]) // frequency.count + 1, 0)
-    lengths = np.maximum(np.maximum.reduceat(positions, firsts) + 1, ends)
+    lengths = np.maximum(positions[lasts] + 1, ends)
     _check_size(lengths, positions, len(values), frequency, place)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
-    slots = offsets[groups] + positions
+    slots = offsets[:-1].repeat(lasts + 1 - firsts)
+    slots += positions
 
     grid = np.full((len(values), offsets[-1]), np.nan, np.float32)
     tables = [grid[:, begin:end] for begin, end in zip(offsets, offsets[1:])]
@@ -86,7 +88,7 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
     if len(repeats):
         slots, values = _merged(slots, values, targets, options.repeats)
     with np.errstate(over="ignore"):
-        grid[:, slots] = values
+        grid[:, slots if len(slots) < offsets[-1] else slice(None)] = values
     if options.gaps == "zero":
         for table, end in zip(tables, ends):
             table[:targets, :end][np.isnan(table[:targets, :end])] = 0.0
@@ -95,12 +97,26 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
     return [one for series in by_group for one in series]
 
 
-def _sorting_order(groups: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """By group, then time, then row. Sorting one packed integer takes a fraction of the time of `lexsort`."""
-    ranks, distinct = pd.factorize(times, sort=True)
-    if (int(groups.max()) + 1) * len(distinct) * len(times) >= 2**63:
-        return np.lexsort((times, groups))
-    return np.sort((groups * len(distinct) + ranks) * len(times) + np.arange(len(times))) % len(times)
+def _sorted(groups: np.ndarray, times: np.ndarray) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    """The order by group, then time, then row, or None if it is the rows' own; and the groups and times in it."""
+    if (groups[1:] >= groups[:-1]).all() and ((times[1:] >= times[:-1]) | (groups[1:] > groups[:-1])).all():
+        return None, groups, times
+    (ranks, distinct), sizes = pd.factorize(times, size_hint=1 << 10), np.bincount(groups)
+    ranks, distinct = distinct.argsort().argsort()[ranks], np.sort(distinct)
+    row_bits, time_bits = len(times).bit_length(), len(distinct).bit_length()
+    if row_bits + time_bits + len(sizes).bit_length() > 63:
+        order = np.lexsort((times, groups))
+        return order, groups[order], times[order]
+    # Sorting one packed integer takes a fraction of the time of `lexsort`.
+    packed = np.left_shift(groups, time_bits, dtype=np.int64)
+    packed |= ranks
+    packed <<= row_bits
+    packed |= np.arange(len(times), dtype=np.uint32)
+    packed.sort()
+    order = np.bitwise_and(packed, (1 << row_bits) - 1, out=ranks)
+    packed >>= row_bits
+    packed &= (1 << time_bits) - 1
+    return order, np.arange(len(sizes), dtype=np.int32).repeat(sizes), distinct[packed]
 
 
 def _own_frequency(

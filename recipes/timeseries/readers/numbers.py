@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from resilient import InputError
 
-from .cells import Cells, Column, as_text, listed, matches
+from .cells import Cells, Column, as_text, encode, listed, matches
 from .read_options import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -41,42 +41,25 @@ def read_numbers(cells: Cells, columns: list[Column], options: ReadOptions) -> t
 
     A missing value gives NaN, and infinity or a spreadsheet's error gives inf.
     """
-    values = np.full((len(columns), len(cells.lines)), np.nan)
+    values = np.empty((len(columns), len(cells.lines)))
     words, written = np.zeros(values.shape, bool), []
     for n, column in enumerate(columns):
         if column.is_text:
             written.append(n)
         elif pa.types.is_timestamp(column.cells.type):
-            words[n] = True
+            values[n], words[n] = np.nan, True
         else:
-            values[n] = column.cells.cast(pa.float64(), safe=False)
+            np.concatenate(
+                [part.to_numpy(False) for part in column.cells.cast(pa.float64(), safe=False).chunks], out=values[n]
+            )
     if written:
-        texts = [columns[n] for n in written]
-        flat = pa.chunked_array([chunk for column in texts for chunk in column.cells.chunks])
-        plain = _plain(flat) if options.decimal != "comma" else None
-        if plain is None:
-            values[written], words[written] = _spelled(cells, texts, flat, options)
-        else:
-            values[written] = plain.reshape(len(written), -1)
+        values[written], words[written] = _spelled(cells, [columns[n] for n in written], options)
     return values, words
 
 
-def _plain(flat: pa.ChunkedArray) -> np.ndarray | None:
-    """The quick way, for numbers as programs write them."""
-    head = flat[:1000]
-    with contextlib.suppress(pa.ArrowInvalid):
-        values = flat.cast(pa.float64())
-        decided = (matches(head, _MARKS["point"]) & ~matches(head, _MARKS["comma"])).any()
-        if decided or not pc.any(pc.match_substring(flat, ".")).as_py():
-            return values.to_numpy()
-    return None
-
-
-def _spelled(
-    cells: Cells, columns: list[Column], flat: pa.ChunkedArray, options: ReadOptions
-) -> tuple[np.ndarray, np.ndarray]:
-    chunks = flat.dictionary_encode("encode").chunks
-    raw, codes = chunks[-1].dictionary, np.concatenate([chunk.indices for chunk in chunks]).reshape(len(columns), -1)
+def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    raw, codes = encode(pa.chunked_array([chunk for column in columns for chunk in column.cells.chunks]))
+    codes = codes.reshape(len(columns), -1)
     texts = pc.utf8_normalize(as_text(raw), "NFKC")
     named = pc.is_in(texts, pa.array(options.missing or [], pa.string())).to_numpy(zero_copy_only=False)
     for pattern, replacement in _REWRITES:
@@ -115,11 +98,12 @@ def _decimal_mark(
 ) -> str:
     """The mark that alone fits every number. Where both do, 1.234 has a point only if nothing speaks against it."""
     point, comma = fits["point"] & ~fits["comma"], fits["comma"] & ~fits["point"]
-    if point.any() and comma.any():
-        rare = min(point, comma, key=lambda among: among[codes].sum())
-        raise InputError(f"{example(rare)} has another decimal mark than most numbers. Use one mark throughout.")
+    typed = cells.separator and any(pa.types.is_floating(column.cells.type) for column in cells.columns)
+    if comma.any() and (typed or point.any()):
+        rare = comma if typed else min(point, comma, key=lambda among: among[codes].sum())
+        raise InputError(f"{example(rare)} has another decimal mark than other numbers. Use one mark throughout.")
     marked = fits["point"] & matches(texts, "[.,]")
-    if comma.any() or point.any() or not marked.any():
+    if comma.any() or point.any() or typed or not marked.any():
         return "comma" if comma.any() else "point"
     # A program that writes three decimals writes them for every number of a column.
     mixed = (marked[codes].any(1) & matches(texts, r"^[+-]?[1-9]\d{0,2}$")[codes].any(1)).any()

@@ -24,34 +24,39 @@ def _day_of_month(times: np.ndarray) -> np.ndarray:
     return (days - days.astype("M8[M]")).astype(np.int64) + 1
 
 
-def gaps_between(ordinals: np.ndarray, opens: np.ndarray) -> np.ndarray:
-    gaps = np.diff(ordinals)[~opens[1:]]
-    return gaps[gaps > 0]
+def _gaps(ordinals: np.ndarray, opens: np.ndarray) -> dict[int, int]:
+    """How often each distance occurs between the rows of a series. Counting whole runs is quick."""
+    gaps = np.diff(ordinals)
+    gaps[opens[1:]] = 0
+    runs = np.flatnonzero(np.append(gaps[1:] != gaps[:-1], True)[: len(gaps)])
+    sizes, which = np.unique(gaps[runs], return_inverse=True)
+    counts = np.bincount(which, np.diff(runs, prepend=-1)).astype(np.int64)
+    return {size: count for size, count in zip(sizes.tolist(), counts.tolist()) if size > 0}
 
 
-def _spacing(gaps: np.ndarray) -> int:
+def _spacing(gaps: dict[int, int]) -> int:
     """The smallest gap that is common, so that one stray row cannot make the grid finer."""
-    sizes, counts = np.unique(gaps, return_counts=True)
-    return int(sizes[counts * 5 >= counts.max()][0]) if len(sizes) else 1
+    most = max(gaps.values(), default=0)
+    return next((size for size, count in gaps.items() if 5 * count >= most), 1)
 
 
 def infer_frequency(times: np.ndarray, opens: np.ndarray, dated: bool, expected: Frequency | None) -> Frequency:
-    gaps = gaps_between(times, opens)
+    gaps = _gaps(times, opens)
     spacing = _spacing(gaps)
     if not dated:
         return Frequency("step", spacing)
-    if not len(gaps):
+    if not gaps:
         return expected or Frequency("microsecond", DAY)
+    uneven = any(size % spacing for size in gaps)
     if spacing >= 26 * DAY:
         days, ends = _day_of_month(times), is_month_end(times)
-        if ends.all() or np.ptp(days) == 0 or (gaps % spacing).any():
-            months = _spacing(gaps_between(Frequency("month").ordinals(times), opens))
+        if ends.all() or np.ptp(days) == 0 or uneven:
+            months = _spacing(_gaps(Frequency("month").ordinals(times), opens))
             at_end = ends.all() or (days.min() >= 26 and days.max() == 31)
             return Frequency("month end" if at_end else "month", months)
-    if spacing == DAY and np.is_busday((times // DAY).astype("M8[D]")).all() and not (gaps % DAY).any():
-        weekends = np.count_nonzero(gaps == 3 * DAY)
-        if weekends >= 2 or expected == Frequency("weekday"):
-            return Frequency("weekday")
+    weekends = spacing == DAY and not uneven and (gaps.get(3 * DAY, 0) >= 2 or expected == Frequency("weekday"))
+    if weekends and np.is_busday((times // DAY).astype("M8[D]")).all():
+        return Frequency("weekday")
     return Frequency("microsecond", spacing)
 
 
@@ -66,7 +71,9 @@ def count_gaps(times: np.ndarray, dated: bool) -> int:
 
 
 def first_stray(times: np.ndarray, opens: np.ndarray, frequency: Frequency) -> int | None:
-    off = np.concatenate([[False], np.diff(frequency.ordinals(times)) % frequency.count != 0]) & ~opens
+    gaps = np.diff(frequency.ordinals(times))
+    off = np.concatenate([[False], gaps != frequency.count]) & ~opens
+    off[off] = gaps[off[1:]] % frequency.count != 0
     if frequency.unit == "month":
         # The first or last working day of a month moves by a few days.
         days = _day_of_month(times)
@@ -96,7 +103,7 @@ def to_periods(
         return frequency, times - past
 
     days = times // DAY * DAY if np.ptp(times % DAY) else times
-    one_day_a_slot = len(gaps_between(days, opens)) == len(gaps_between(frequency.ordinals(days), opens))
+    one_day_a_slot = sum(_gaps(days, opens).values()) == sum(_gaps(frequency.ordinals(days), opens).values())
     if frequency.unit == "weekday" or (one_day_a_slot and first_stray(days, opens, frequency) is None):
         at_end = frequency.unit == "month" and is_month_end(days).all()
         return Frequency("month end", size) if at_end else frequency, days

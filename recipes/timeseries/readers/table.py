@@ -33,7 +33,7 @@ def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -
         raise InputError(f"{cells.path} has a header but no rows")
     header = find_header_times(cells, options)
     time_columns = header.own if header else find_time_columns(cells, options)
-    found = Collection([], drop_rows_without_time(cells, time_columns, options), notes=cells.notes)
+    found = Collection([], drop_rows_without_time(cells, time_columns), notes=cells.notes)
     for number, column in enumerate(cells.columns[1:], 2):
         if not column.name and column not in time_columns and (stray := column.rows_with(r"\d")).any():
             raise InputError(

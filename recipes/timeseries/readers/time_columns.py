@@ -16,7 +16,7 @@ from ..series import DAY
 from .cells import Cells, Column, as_text, listed, matches, pair_codes
 from .id_columns import may_name_series
 from .read_options import ReadOptions
-from .timestamps import DATE, Times, parse_iso, parse_times
+from .timestamps import DATE, Times, parse_times
 
 # In order of preference.
 TIME_NAMES = (
@@ -134,14 +134,13 @@ def _among_dates(cells: Cells, dated: list[Column], options: ReadOptions) -> Col
     return main
 
 
-def drop_rows_without_time(cells: Cells, columns: list[Column], options: ReadOptions) -> list[tuple[str, str]]:
+def drop_rows_without_time(cells: Cells, columns: list[Column]) -> list[tuple[str, str]]:
     """Pass over empty rows, units, comments and totals, and list the rows that have values but no time."""
     if not columns:  # An empty line among the rows may be a missing value, so only those at the end go.
         filled = np.any([matches(as_text(column.cells), ".") for column in cells.columns], axis=0)
         cells.keep(np.logical_or.accumulate(filled[::-1])[::-1])
         return []
     time = columns[0]
-    parse_iso(time, options)
     timeless = (
         time.rows_with(r"^\D*$|" + _NOT_DATA) if time.is_text else time.cells.is_null(nan_is_null=True).to_numpy()
     )

@@ -27,6 +27,7 @@ _SHAPES = [
     rf"\d{{4}}(?:[-/ ]{_MONTH}|(?:[-/年]|[- ]?[mw])\d\d?月?|[- ]?q[1-4])|(?:\d\d?[-/]|q[1-4][- /]?)\d{{4}}",
 ]
 _CLOCK = r"\d\d?[:-]\d\d(?:[:-]\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
+ISO = r"^\d{4}-\d\d-\d\d([T ][\d:.]+)?$"
 _WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 DATE = rf"(?i)^{_WEEKDAY}(?P<date>{'|'.join(_SHAPES)})(?:(?:t|,? +)(?P<clock>{_CLOCK}))?$"
 # Layouts of a date's words. These can be read in one way only; the others depend on the order.
@@ -67,16 +68,11 @@ def looks_like_date(text: str) -> bool:
     return bool(re.match(DATE, text[:100]))
 
 
-def parse_iso(column: Column, options: ReadOptions) -> None:
-    """Give a column the type of times if it is all in ISO 8601, which is much the quickest way to read it."""
-    if column.is_text and options.date_format is None and column.share(r"^\d{4}-\d\d-\d\d") == 1:
-        with contextlib.suppress(pa.ArrowInvalid):
-            column.replace(column.cells.cast(pa.timestamp("us")))
-
-
 def parse_times(column: Column, options: ReadOptions, place: Describe) -> Times:
     """Read a column with no blank cell. Its name tells what plain numbers stand for."""
-    parse_iso(column, options)
+    if column.is_text and options.date_format is None and column.share(ISO) == 1:
+        with contextlib.suppress(pa.ArrowInvalid):  # The slow way names the impossible date.
+            column = Column(column.name, column.cells.cast(pa.timestamp("us")))
     if pa.types.is_timestamp(column.cells.type):
         instants = column.cells.cast(pa.int64()).to_numpy()
         if column.cells.type.tz is None:
