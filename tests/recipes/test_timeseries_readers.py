@@ -121,7 +121,6 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(read, case):
 REFUSED = {
     "is empty": " \n",
     "header but no rows": "date,a\n",
-    "no header": WIDE.partition("\n")[2],
     "no column of dates.*time_column=none": "a,b\n1,2\n3,4\n",
     "line 2: '03/04/2020' is ambiguous.*recipe.dayfirst": "date,a\n03/04/2020,1\n04/04/2020,2\n",
     "line 3: '2024-02-30' is not a date": WIDE.replace("01-14", "02-30"),
@@ -147,7 +146,8 @@ REFUSED = {
     "cannot be read as Parquet": b"PAR1 cut short",
     "cannot be read:": gzip.compress(WIDE.encode())[:-9],
     "line 2 is not valid JSON": JSON_LINES[:-9],
-    'line 1: expected an object with "start"': '{"text": "hello"}',
+    "neither rows, nor columns, nor series": '{"text": "hello"}',
+    'line 2: expected an object with "start"': JSON_LINES.replace('"target": [-2', '"y": [-2'),
     "line 2: its frequency is 1 hour": JSON_LINES.replace("1D", "H"),
     "line 9: the values are not all numbers": TSF.replace("3.25", "x"),
     "line 8 has 1 fields": TSF.replace("north:", ""),

@@ -28,7 +28,7 @@ from .timestamps import ISO, looks_like_date
 MAX_UNNAMED = 16_400  # A spreadsheet may save all of its 16,384 columns.
 _HEAD_LINES = 100
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "vertical bars", ",": "commas"}
-_is_number = re.compile(r"[-+($€£ ]{0,3}[\d.,]{0,30}\d([eE][+-]?\d+)?[ %€)]{0,2}").fullmatch
+_NUMBER = re.compile(r"[-+($€£ ]{0,3}[\d.,]{0,30}\d([eE][+-]?\d+)?[ %€)]{0,2}")
 
 
 def delimited_cells(path: Path, data: bytes, options: ReadOptions) -> Cells:
@@ -82,6 +82,10 @@ def workbook_cells(path: Path, options: ReadOptions) -> Cells:
     return Cells(path, *_columns(path, rows, names), notes=[f"Read sheet {chosen[0]!r}, {note}."])
 
 
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) and not looks_like_date(cell)
+
+
 def _fit(rows: list[Row]) -> tuple[int, int]:
     alike = max(Counter(len(row) for _, row in rows if any(row[1:])).values(), default=0)
     return alike, sum(looks_like_date(cell) for _, row in rows for cell in row[:5])
@@ -95,7 +99,7 @@ def _types(head: list[Column], options: ReadOptions) -> list[pa.DataType]:
         if free and column.share(ISO) == 1 and pa.timestamp("us") not in types:
             types.append(pa.timestamp("us"))
         else:  # Neither 1.234, nor weeks such as 2021.10 and 10.2021.
-            measured = column.share(r"^(?![1-9]\d{0,2}\.\d{3}$|\d{4}\.\d\d?$|\d\d?\.(19|20)\d\d$)-?\d+\.\d+$")
+            measured = column.share(r"^(?!-?[1-9]\d{0,2}\.\d{3}$|\d{4}\.\d\d?$|\d\d?\.(19|20)\d\d$)-?\d+\.\d+$")
             types.append(pa.float64() if free and measured and options.decimal != "comma" else pa.string())
     return types
 
@@ -148,8 +152,9 @@ def _plain_header(rows: list[list[str]], time_names: set[str]) -> tuple[list[str
     candidates, first_data = [], len(rows)
     for index, row in enumerate(rows):
         filled, cells = sum(map(bool, row)), [cell for cell in row[:50] + row[50:][-50:] if cell]
-        dates, numbers = sum(map(looks_like_date, cells)), sum(bool(_is_number(cell)) for cell in cells)
-        if filled < min(2, usual) and row[0]:  # A title, unlike the header over an index that has no name.
+        dates, numbers = sum(map(looks_like_date, cells)), sum(map(_is_number, cells))
+        # A title or a rule, unlike the header over an index that has no name.
+        if (filled < min(2, usual) and row[0]) or not any(map(column_key, cells)):
             continue
         if not dates and any(column_key(cell) in time_names for cell in row):
             candidates.append((True, filled, index))

@@ -70,7 +70,7 @@ def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple
         column, row = divmod(int(among[codes].argmax()), codes.shape[1])
         return f"{cells.place(row, columns[column])}: {raw[codes[column, row]].as_py().strip()[:60]!r}"
 
-    fits = {mark: matches(texts, pattern) & ~named for mark, pattern in _MARKS.items()}
+    fits = {mark: matches(texts, pattern) for mark, pattern in _MARKS.items()}
     mark = options.decimal or _decimal_mark(cells, texts, codes, fits, example)
     digits = pc.replace_substring(texts.filter(fits[mark]), "," if mark == "point" else ".", "")
     values = np.where(matches(texts, _BROKEN) & ~named, np.inf, np.nan)

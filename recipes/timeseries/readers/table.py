@@ -22,7 +22,7 @@ from .time_columns import drop_rows_without_time, find_time_columns, joined, rea
 
 # In a wide table, "value" may be one measure of several.
 _TARGET_NAMES = ("y", "target", "targetvalue", "value", "values")
-_COUNTERS = {"id", "index", "row", "unnamed0", "year", "quarter", "month", "week", "weekday", "day", "hour"}
+_COUNTERS = {"id", "index", "row", "unnamed0", "year", "quarter", "month", "week", "weekday", "day", "hour", "date"}
 _TOTAL = r"(?i)\b(totals?|sum|summe|gesamt|all)\b"
 _NUMBER_WITH_UNIT = r"^[+-]?[\d.,]*\d ?\D{0,8}$|^[A-Z]{3} [\d.,]+$"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -12,7 +11,6 @@ import pyarrow.compute as pc
 
 from resilient import InputError
 
-from ..series import DAY
 from .cells import Cells, Column, as_text, listed, matches, pair_codes
 from .id_columns import may_name_series
 from .read_options import ReadOptions
@@ -23,6 +21,7 @@ TIME_NAMES = (
     *("timestamp", "datetime", "date", "ds", "time", "period", "datum", "fecha", "dt", "ts", "timeidx", "timeindex"),
     *("timestep", "step", "t", "year", "quarter", "month", "week", "day", "hour"),
 )
+_OTHER_NAMES = "isoyear|(year|yr|cal|iso)(week|wk|month)|(yy)?yy(mm|ww|mmdd)"
 CLOCK = r"^\d\d?:\d\d"
 _NOT_DATA = r"(?i)^(#|```|(grand )?totals?\b|sum\b|summe\b|average\b|mean\b|source\b|notes?\b)"
 _CALENDARS = [("year", "month", "day", "hour", "minute"), ("year", "quarter"), ("year", "week")]
@@ -60,17 +59,17 @@ def find_time_columns(cells: Cells, options: ReadOptions) -> list[Column]:
     if role_of(main) == "year":
         runs = [next((parts[:n] for n, part in enumerate(parts) if part not in roles), parts) for parts in _CALENDARS]
         return [roles[part] for part in max(runs, key=len)]
-    if main.share(DATE) <= 0.5 or main.share(":") > main.share(_MIDNIGHT):
+    if main.share(DATE) <= 0.5 or _has_clock(main):
         return [main]
     others = cells.without(main, *cells.find(options.id_columns, "id_columns"))
     for column in others:
         if role_of(column) in ("time", "zeit", "uhrzeit", "hour") and column.share(CLOCK) > 0.5:
             return [main, column]
         hours = role_of(column) == "hour" and column.share(r"^(1?\d|0\d|2[0-5])(\.0)?$") == 1
-        if hours and (column.key == "hour" or _repeats([main])):
+        if hours and (column.key == "hour" or len(main.texts) < len(cells.lines)):
             return [main, column, roles["minute"]] if "minute" in roles else [main, column]
     clocks = [column for column in others if column.share(CLOCK) > 0.5]
-    if not clocks or not _repeats([main], cells, options, clocks):
+    if not clocks or not _repeats(cells, main, clocks, options):
         return [main]
     starts = [column for column in clocks if re.search("start|begin|from|^von", column.key)]
     if len(clocks) > 1 and len(starts) != 1:
@@ -81,33 +80,26 @@ def find_time_columns(cells: Cells, options: ReadOptions) -> list[Column]:
     return [main, *(starts or clocks)]
 
 
-def _repeats(
-    time: list[Column], cells: Cells | None = None, options: ReadOptions | None = None, rivals: Sequence[Column] = ()
-) -> bool:
+def _has_clock(column: Column) -> bool:
+    return column.share(":") > column.share(_MIDNIGHT)
+
+
+def _repeats(cells: Cells, time: Column, rivals: list[Column], options: ReadOptions) -> bool:
     """Whether many rows share a time, and also all the labels that might tell their series apart."""
-    if cells and options:
-        time = (
-            time
-            + cells.find(options.id_columns, "id_columns")
-            + list(filter(may_name_series, cells.without(*time, *rivals)))
-        )
-    codes = reduce(pair_codes, (column.codes for column in time))
+    labels = cells.find(options.id_columns, "id_columns") + list(filter(may_name_series, cells.without(time, *rivals)))
+    codes = reduce(pair_codes, (column.codes for column in labels), time.codes)
     return codes.max() + 1 <= 0.9 * len(codes)
 
 
 def _main_column(cells: Cells, options: ReadOptions) -> Column:
     keys = {column.key: column for column in cells.columns[::-1]}
     named = [keys[name] for name in TIME_NAMES if name in keys]
-    dated = [column for column in dict.fromkeys([*named, *cells.columns]) if column.share(DATE) > 0.5]
-    if dated:
+    if dated := [column for column in dict.fromkeys([*named, *cells.columns]) if column.share(DATE) > 0.5]:
         return _among_dates(cells, dated, options) if len(dated) > 1 else dated[0]
-    named += [
-        keys[key]
-        for key in ["isoyear", *keys]
-        if key in keys and re.fullmatch("isoyear|(year|yr|cal|iso)(week|wk|month)|yyyy(mm|ww|mmdd)|yymmdd", key)
-    ]
-    if named or (not cells.columns[0].name and cells.columns[0].share(r"^\d+$") == 1):  # the index that pandas writes
-        return (named or cells.columns)[0]
+    named += [column for column in cells.columns if re.fullmatch(_OTHER_NAMES, column.key)]
+    index = cells.columns[0]  # as pandas writes it
+    if named or (not index.name and index.share(r"^\d+(\.0)?$") > 0.5):
+        return [*named, index][0]
     raise NoTimeColumn(
         f"{cells.path} has no column of dates among {listed(cells.columns)}. Name it with recipe.time_column; or set "
         "recipe.time_column=none if each row is the next step, or recipe.times_in_header=true if each column is."
@@ -115,19 +107,12 @@ def _main_column(cells: Cells, options: ReadOptions) -> Column:
 
 
 def _among_dates(cells: Cells, dated: list[Column], options: ReadOptions) -> Column:
-    """The first, unless its rows repeat and another gives their times within it. With no usual name, none may differ."""
-    main = dated[0]
-    finest = max(dated, key=lambda column: len(column.texts))
-    if finest is not main and _repeats([main], cells, options, dated):
-        rows = np.flatnonzero(main.rows_with(DATE) & finest.rows_with(DATE))
-        coarse, fine = (Column(column.name, column.cells.take(rows)) for column in (main, finest))
-        coarse_times, fine_times = (
-            parse_times(c, options, lambda n: cells.place(rows[n])).values for c in (coarse, fine)
-        )
-        period = np.diff(np.unique(coarse_times)).min(initial=366 * DAY) + 3 * DAY
-        if (np.abs(fine_times - coarse_times) <= period).all() and pair_codes(fine.codes, coarse.codes).max() < len(
-            fine.texts
-        ):
+    """The first, unless its rows repeat and another divides its periods. With no usual name, all must agree with it."""
+    main, finest = dated[0], max(dated, key=lambda column: len(column.texts))
+    if _has_clock(finest) and finest is not main and _repeats(cells, main, dated, options):
+        rows = np.flatnonzero(finest.rows_with(DATE))
+        times = parse_times(Column("", finest.cells.take(rows)), options, lambda n: cells.place(rows[n]))
+        if np.count_nonzero(np.diff(main.codes[rows[times.values.argsort()]])) < len(main.texts):
             return finest
     if main.key not in TIME_NAMES and any(pair_codes(main.codes, c.codes).max() >= len(main.texts) for c in dated):
         raise InputError(f"{cells.path}: any of {listed(dated)} may be the time. Name it in recipe.time_column.")
@@ -159,16 +144,9 @@ def read_times(cells: Cells, columns: list[Column], options: ReadOptions) -> Tim
     if not columns:
         return Times(np.arange(len(cells.lines)), dated=False)
     times = parse_times(joined(columns), options, cells.place)
-    written = " ".join(column.sample[0][:40] for column in columns)
-    first = (
-        str(times.values[0].astype("M8[us]").item()).removesuffix(" 00:00:00")
-        if times.dated
-        else f"step {times.values[0]}"
-    )
-    reading = " UTC" * bool(times.zone) + f" ({times.reading})" * bool(times.reading)
-    cells.notes.append(
-        f"Times are from {listed(columns) or 'the first column'}, where {written!r} is {first}{reading}."
-    )
+    first = times.values[0].astype("M8[us]").item() if times.dated else f"step {times.values[0]}"
+    how = f" ({times.reading}: {columns[0].sample[0][:40]!r} is {first}{' UTC' * bool(times.zone)})"
+    cells.notes.append(f"Times are from {listed(columns) or 'the first column'}{how * bool(times.reading)}.")
     return times._replace(ending=times.ending or bool(re.search("ending|^he$", columns[-1].key)))
 
 

@@ -37,9 +37,14 @@ _ORDERS = {
     "month first": ["%m %d %Y", "%m %d %y", "%b %d %y", "%d %b %y", "%b %y"],
     "year first": ["%y %m %d", "%y %b %d"],
 }
-_COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_COMPACT_OR_STEPS = {6: ["%y%m%d", "%d%m%y", "%m%d%y"], 8: ["%d%m%Y", "%m%d%Y"]}
+# Dates that are written as one number, by its digits. The first that fits is the usual one, if it has a whole year.
+_COMPACT = {
+    6: ["%Y%m", "%G%V", "%y%m%d", "%d%m%y", "%m%d%y"],
+    8: ["%Y%m%d", "%d%m%Y", "%m%d%Y"],
+    **{size: ["%Y%m%d%H%M%S"[: size - 2]] for size in (10, 12, 14)},
+}
 _YEAR_AND_WEEK = r"^((?:19|20)\d\d)(?:[-/._ ]?([0-4]\d|5[0-3])|[-/_ ](\d))(?:\.0)?$"
+_COMPACT_YEARS = np.array(["1850", "2200"], "M8[us]").view(np.int64)
 _NO_TIME = np.iinfo(np.int64).min
 _ADVICE = "give its layout, as in recipe.date_format=%y-%m-%d."
 
@@ -193,42 +198,47 @@ def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
         return texts
     numbers = np.unique(pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\2\3").cast(pa.int64()))
     several_a_year = len(pc.unique(pc.utf8_slice_codeunits(texts, 0, 4))) < len(texts)  # 2014-15 is a fiscal year.
-    if named or (several_a_year and (numbers > 13).sum() > 1 and "month" not in key):
+    if named or (
+        several_a_year and (numbers > 13).sum() > 1 and "month" not in key and not matches(texts, r"^\d{6}").all()
+    ):
         return pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\1w\2\3")
     return texts
 
 
 def _from_numbers(numbers: np.ndarray, key: str, describe: Describe) -> Times:
     low, high, whole = numbers.min(), numbers.max(), (numbers % 1 == 0) & (np.abs(numbers) < 1e15)
-    size = len(str(int(high)))
-
-    def dates(layouts: list[str]) -> dict[str, Times]:
-        """The readings that fit all. A few rows rule out most layouts quickly."""
-        for some in (numbers[:100], numbers):
-            digits = np.array([f"{number:0{size}.0f}" for number in some] if layouts else [], object)
-            found = {layout: _strptime(digits, [layout]) for layout in layouts}
-            layouts = [layout for layout in layouts if _NO_TIME not in found[layout]]
-        return {layout: Times(found[layout], reading=layout) for layout in layouts}
-
-    if whole.all() and size in _COMPACT and low >= 1850 * 10 ** (size - 4) and high < 2200 * 10 ** (size - 4):
-        for times in dates([_COMPACT[size]]).values():
-            return times
-    if re.search("date|datum|stamp|month|^ds$", key) and low >= 10_000 and high < 80_000:
+    size = (len(str(int(high))) + 1) // 2 * 2  # A spreadsheet drops a leading zero.
+    readings = {}
+    for layout in _COMPACT.get(size, []) if whole.all() else []:
+        weeks = layout == "%G%V"
+        for some in (numbers[:100], numbers):  # A few rows rule out most layouts quickly.
+            digits = np.array([f"{number:0{size}.0f}" + "1" * weeks for number in some], object)
+            times = _strptime(digits, [layout + "%u" * weeks])
+            if not (_COMPACT_YEARS[0] <= times.min() and times.max() < _COMPACT_YEARS[1]):
+                break
+        else:
+            readings[layout] = Times(times)
+    usual = next((layout for layout in readings if layout[:2] in ("%Y", "%G")), None)
+    if not usual and re.search("date|datum|stamp|month|^ds$", key) and low >= 10_000 and high < 80_000:
         return Times(np.round((numbers - 25_569) * 86_400).astype(np.int64) * SECOND, reading="serial numbers")
     for per_second in (1, 1e3, 1e6, 1e9):
-        if 3e8 * per_second <= low and high < 5e9 * per_second:
+        if not usual and 3e8 * per_second <= low and high < 5e9 * per_second:
             return Times(np.round(numbers / per_second * 1000).astype(np.int64) * 1000, zone="UTC", reading="Unix time")
     if not whole.all():
         raise InputError(f"{describe(int(whole.argmin()))} is neither a date nor a whole step number")
-    readings = dates(_COMPACT_OR_STEPS.get(size, []))
-    for years, parts, most in ((*np.divmod(numbers, base), 0.6 * base) for base in (10, 100, 1000) if not readings):
-        if 1900 <= years.min() < years.max() < 2100 and 1 <= parts.min() < parts.max() < most and len(numbers) > 4:
+    for base in (10, 100, 1000) if len(numbers) > 4 else ():
+        years, parts = np.divmod(numbers, base)
+        if (
+            1900 <= years.min() < years.max() < 2100
+            and 1 <= parts.min() < parts.max() < 0.6 * base
+            and (not readings or (usual == "%G%V" and parts.max() == 13))
+        ):
             raise InputError(
                 f"{describe(int(parts.argmax()))} may be a step number, or a year and a part of it. Write it as in "
                 "2021-W07 or 2021Q3; give its layout, as in recipe.date_format=%Y%j; or set "
                 "recipe.time_column=none if each row is the next step."
             )
-    return _only_regular(readings | {"step numbers": Times(numbers.astype(np.int64), dated=False)}, describe)
+    return _only_regular(readings | {"step numbers": Times(numbers.astype(np.int64), dated=False)}, describe, usual)
 
 
 def _in_zone(wall: np.ndarray, offsets: np.ndarray, describe: Describe) -> Times:
