@@ -84,6 +84,7 @@ def test_regular_dates_are_read_rightly_or_refused_with_the_key(read, start, fre
 UNCLEAR = {
     "days or years": (dated(DAYS[:20], "%y-%m-%d"), {"date_format": "%y-%m-%d"}, range(20)),
     "days or months": (dated(DAYS[:12], "%d/%m/%Y"), {"dayfirst": True}, range(12)),
+    "no year": (dated(DAYS, "%b-%d"), {"date_format": "%b-%d"}, range(40)),
     "a point beside whole numbers": (daily("1.183", "926"), {"decimal": "comma"}, [1183, 926]),
     "a point below zero": (daily("-1.183", "12"), {"decimal": "point"}, [-1.183, 12]),
     "a point beside dotted dates": (

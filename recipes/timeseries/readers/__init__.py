@@ -141,7 +141,7 @@ def _read_json(text: Text, options: ReadOptions, expected: Frequency | None) -> 
         rows = inner[0] if len(inner) == 1 else first
     with library_errors(text.path, 'holds neither rows, nor columns, nor series with "start" and "target"'):
         frame = pd.DataFrame(rows, dtype=object)
-    return _read_typed(frame_cells(text.path, frame, with_index=False), options, expected)
+    return _read_typed(frame_cells(text.path, frame, with_index=rows is first), options, expected)
 
 
 def _read_typed(cells: Cells, options: ReadOptions, expected: Frequency | None) -> Collection:

@@ -68,10 +68,9 @@ class Column:
     @cached_property
     def sample(self) -> list[str]:
         """Cells from the top of the column and from all over it."""
-        count = len(self.cells)
-        rows = range(_SAMPLE_ROWS // 2, count, 1 + 2 * count // _SAMPLE_ROWS)
-        cells = self.cells[: rows.start].to_pylist() + [self.cells[row].as_py() for row in rows]
-        return ["" if cell is None else str(cell).strip() for cell in cells]
+        rows = range(_SAMPLE_ROWS // 2, len(self.cells), 1 + 2 * len(self.cells) // _SAMPLE_ROWS)
+        parts = [self.cells[: rows.start], *(self.cells[row : row + 1] for row in rows)]
+        return as_text(pa.concat_arrays([chunk for part in parts for chunk in part.chunks])).to_pylist()
 
     def share(self, pattern: str) -> float:
         """Of the sample's cells that are not blank, those that match."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -162,24 +163,22 @@ def _collect(
     notes = mask_codes(path, [(record.name, record.values) for record in records], options)
     if options.gaps == "zero":
         records = [record._replace(values=np.where(np.isnan(record.values), 0, record.values)) for record in records]
-    season = frequency.season if frequency else None
+    found = Collection([], horizon=horizon, season=frequency.season if frequency else None, notes=notes)
     undated = [record for record in records if not record.start]
     if undated and len(undated) < len(records):
         raise InputError(f"{undated[0].place} has no start, though other series have one")
     if frequency is None and not undated and records:
         log.warning("%s gives no frequency, so steps are numbered and no season is assumed. Set recipe.freq.", path)
     if undated or not records or frequency is None:
-        return Collection([Series(record.name, record.values) for record in records], [], horizon, season, notes=notes)
+        return replace(found, series=[Series(record.name, record.values) for record in records])
 
     # A year alone, and a week written as its first and last day.
     starts = [re.sub(r"^(\d{4})$", r"\1-01", re.sub(r"^[\d-]{10}/", "", r.start or "")).strip() for r in records]
     column = Column("", pa.array([start.encode(errors="replace") for start in starts], pa.string()))
     times = parse_times(column, options, lambda n: records[n].place)
     if not times.dated:
-        return Collection(
-            [Series(r.name, r.values, int(t)) for r, t in zip(records, times.values)], [], horizon, season, notes=notes
-        )
-    if frequency.unit.startswith("month"):
+        frequency = Frequency("step")
+    elif frequency.unit.startswith("month"):
         frequency = Frequency("month end" if is_month_end(times.values).all() else "month", frequency.count)
-    series = [Series(r.name, r.values, int(start), frequency, times.zone) for r, start in zip(records, times.values)]
-    return Collection(series, [], horizon, season, notes=notes)
+    found.series = [Series(r.name, r.values, int(t), frequency, times.zone) for r, t in zip(records, times.values)]
+    return found

@@ -36,6 +36,7 @@ _ORDERS = {
     "day first": ["%d %m %Y", "%d %m %y", "%d %b %y", "%b %y"],
     "month first": ["%m %d %Y", "%m %d %y", "%b %d %y", "%d %b %y", "%b %y"],
     "year first": ["%y %m %d", "%y %b %d"],
+    "no year": ["%b %d"],
 }
 # Dates that are written as one number, by its digits. The first that fits is the usual one, if it has a whole year.
 _COMPACT = {
@@ -116,10 +117,11 @@ def _only_regular(
             return readings[name]._replace(reading=name + ", the only regular reading" * bool(rivals))
     if usual in readings:
         return readings[usual]._replace(reading=usual)
+    settles = "recipe.dayfirst=true or false" if "step numbers" not in faults else "recipe.time_column=none for steps"
     first, second, *_ = (readings[name].values for name in faults)
     raise InputError(
         f"{describe(int((first != second).argmax()))} is ambiguous: it may be read as {' or '.join(faults)}, and the "
-        f"other times do not decide. Set recipe.dayfirst=true or recipe.dayfirst=false, or {_ADVICE}"
+        f"other times do not decide. Set {settles}, or {_ADVICE}"
     )
 
 
@@ -132,7 +134,7 @@ def _strptime(texts: np.ndarray, layouts: list[str]) -> np.ndarray:
     return times
 
 
-def _each(texts: pa.Array, parse: Callable[[str], datetime], describe: Describe) -> tuple[np.ndarray, np.ndarray]:
+def _each(texts: pa.Array, parse: Callable[[str], datetime], describe: Describe) -> np.ndarray:
     """The wall-clock times, and their offsets from UTC or else _NO_TIME."""
     distinct, wall, offsets = texts.dictionary_encode(), [], []
     for text in distinct.dictionary.to_pylist():
@@ -143,9 +145,8 @@ def _each(texts: pa.Array, parse: Callable[[str], datetime], describe: Describe)
             where = describe(pc.index(texts, text).as_py())
             raise InputError(f"{where} is not a date ({str(error)[:100]}). Correct it, or {_ADVICE}") from None
         wall.append(moment.replace(tzinfo=None))
-    return np.array(wall, "M8[us]").view(np.int64)[distinct.indices], np.array(offsets, "m8[us]").view(np.int64)[
-        distinct.indices
-    ]
+    columns = np.array(wall, "M8[us]"), np.array(offsets, "m8[us]")
+    return np.array([column.view(np.int64) for column in columns])[:, distinct.indices]
 
 
 def _from_texts(texts: pa.Array, options: ReadOptions, describe: Describe) -> Times:
@@ -170,6 +171,8 @@ def _from_texts(texts: pa.Array, options: ReadOptions, describe: Describe) -> Ti
     usual = "day first" if matches(distinct.dictionary, _MONTH).all() else None  # 13-Jan-24, as spreadsheets write
     # Rows that were sorted as text seem to be in order if the year is taken to come first.
     times = _only_regular(readings, describe, usual, heed_order=list(words) != sorted(words))
+    if times.reading.startswith("no year") and _NO_TIME in clear:
+        raise InputError(f"{describe(0)} seems to be a month and a day. Add the year, or {_ADVICE}")
     if np.ptp(times.values) > 80 * 365 * DAY and not matches(dates, r"\d{4}").all():
         latest = describe(int(times.values.argmax()))
         raise InputError(f"{latest} has a two-digit year of unclear century. Write years with four digits.")
@@ -189,7 +192,7 @@ def _words(date: str) -> str:
 
 
 def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
-    """202107 and 2021-07 are weeks if the column's name says so or they run past 13. 20213 may be a quarter."""
+    """202107 is a week, and 20213 a quarter, if the column's name says so. 2021-07 also is if others run past 13."""
     if re.search("quarter|qtr", key):
         return pc.replace_substring_regex(texts, r"^(\d{4})[-/. ]?0?([1-4])$", r"\1q\2")
     if named := re.search("week|wk|woche|kw$", key):
@@ -198,18 +201,15 @@ def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
         return texts
     numbers = np.unique(pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\2\3").cast(pa.int64()))
     several_a_year = len(pc.unique(pc.utf8_slice_codeunits(texts, 0, 4))) < len(texts)  # 2014-15 is a fiscal year.
-    if named or (
-        several_a_year and (numbers > 13).sum() > 1 and "month" not in key and not matches(texts, r"^\d{6}").all()
-    ):
+    late = (numbers > 13).sum() > 1 and "month" not in key and matches(texts, r"^\d{4}\D").all()
+    if named or (several_a_year and late):
         return pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\1w\2\3")
     return texts
 
 
-def _from_numbers(numbers: np.ndarray, key: str, describe: Describe) -> Times:
-    low, high, whole = numbers.min(), numbers.max(), (numbers % 1 == 0) & (np.abs(numbers) < 1e15)
-    size = (len(str(int(high))) + 1) // 2 * 2  # A spreadsheet drops a leading zero.
-    readings = {}
-    for layout in _COMPACT.get(size, []) if whole.all() else []:
+def _compact_dates(numbers: np.ndarray) -> dict[str, Times]:
+    size, readings = (len(str(int(numbers.max()))) + 1) // 2 * 2, {}  # A spreadsheet drops a leading zero.
+    for layout in _COMPACT.get(size, []):
         weeks = layout == "%G%V"
         for some in (numbers[:100], numbers):  # A few rows rule out most layouts quickly.
             digits = np.array([f"{number:0{size}.0f}" + "1" * weeks for number in some], object)
@@ -218,6 +218,12 @@ def _from_numbers(numbers: np.ndarray, key: str, describe: Describe) -> Times:
                 break
         else:
             readings[layout] = Times(times)
+    return readings
+
+
+def _from_numbers(numbers: np.ndarray, key: str, describe: Describe) -> Times:
+    low, high, whole = numbers.min(), numbers.max(), (numbers % 1 == 0) & (np.abs(numbers) < 1e15)
+    readings = _compact_dates(numbers) if whole.all() else {}
     usual = next((layout for layout in readings if layout[:2] in ("%Y", "%G")), None)
     if not usual and re.search("date|datum|stamp|month|^ds$", key) and low >= 10_000 and high < 80_000:
         return Times(np.round((numbers - 25_569) * 86_400).astype(np.int64) * SECOND, reading="serial numbers")
@@ -228,11 +234,8 @@ def _from_numbers(numbers: np.ndarray, key: str, describe: Describe) -> Times:
         raise InputError(f"{describe(int(whole.argmin()))} is neither a date nor a whole step number")
     for base in (10, 100, 1000) if len(numbers) > 4 else ():
         years, parts = np.divmod(numbers, base)
-        if (
-            1900 <= years.min() < years.max() < 2100
-            and 1 <= parts.min() < parts.max() < 0.6 * base
-            and (not readings or (usual == "%G%V" and parts.max() == 13))
-        ):
+        counted = 1900 <= years.min() < years.max() < 2100 and 1 <= parts.min() < parts.max() < 0.6 * base
+        if counted and (not readings or (usual == "%G%V" and parts.max() == 13)):  # Some firms have 13 periods.
             raise InputError(
                 f"{describe(int(parts.argmax()))} may be a step number, or a year and a part of it. Write it as in "
                 "2021-W07 or 2021Q3; give its layout, as in recipe.date_format=%Y%j; or set "
