@@ -45,12 +45,15 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def measure(path: Path) -> tuple[float, float]:
-    """CPU seconds, and peak megabytes beyond those of the imports."""
+def measure(path: Path, with_pandas: bool) -> tuple[float, float]:
+    """CPU seconds, and peak megabytes beyond those of the imports. pandas only reads the file, with its dates."""
     from resilient.recipes.timeseries import build
 
     memory, start = peak_megabytes(), time.process_time()
-    build(data=path)
+    if with_pandas:
+        pd.read_csv(path, parse_dates=["date"])
+    else:
+        build(data=path)
     return time.process_time() - start, peak_megabytes() - memory
 
 
@@ -62,7 +65,7 @@ def main() -> None:
     if min(arguments.sizes) < LENGTH:
         parser.error(f"a size must be at least {LENGTH}, the length of one series")
 
-    print(f"{'file':<15}{'values':>12}{'file MB':>9}{'CPU s':>8}{'peak MB':>9}")
+    print(f"{'file':<15}{'values':>12}{'file MB':>9}{'CPU s':>8}{'peak MB':>9}{'pandas: s':>11}{'MB':>6}")
     with (
         tempfile.TemporaryDirectory() as folder,
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
@@ -71,11 +74,11 @@ def main() -> None:
             for size in arguments.sizes:
                 path = Path(folder) / name
                 pool.apply(write, (path, size))
-                seconds, megabytes = pool.apply(measure, (path,))
-                print(
-                    f"{name:<15}{size:>12,}{path.stat().st_size / 1e6:>9.0f}{seconds:>8.2f}{megabytes:>9.0f}",
-                    flush=True,
-                )
+                seconds, megabytes = pool.apply(measure, (path, False))
+                row = f"{name:<15}{size:>12,}{path.stat().st_size / 1e6:>9.0f}{seconds:>8.2f}{megabytes:>9.0f}"
+                if path.suffix == ".csv":
+                    row += "{:>11.2f}{:>6.0f}".format(*pool.apply(measure, (path, True)))
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

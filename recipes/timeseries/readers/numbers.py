@@ -42,22 +42,24 @@ def read_numbers(cells: Cells, columns: list[Column], options: ReadOptions) -> t
     A missing value gives NaN, and infinity or a spreadsheet's error gives inf.
     """
     values = np.empty((len(columns), len(cells.lines)))
-    words, written = np.zeros(values.shape, bool), []
-    for n, column in enumerate(columns):
-        if column.is_text:
-            written.append(n)
-        elif pa.types.is_timestamp(column.cells.type):
-            values[n], words[n] = np.nan, True
-        else:
-            np.concatenate(
-                [part.to_numpy(False) for part in column.cells.cast(pa.float64(), safe=False).chunks], out=values[n]
-            )
+    words, written = np.zeros(values.shape, bool), [n for n, column in enumerate(columns) if column.is_text]
     if written:
-        values[written], words[written] = _spelled(cells, [columns[n] for n in written], options)
+        numbers, is_word, codes = _spelled(cells, [columns[n] for n in written], options)
+        for n, own in zip(written, codes):
+            numbers.take(own, out=values[n], mode="clip")
+        if is_word.any():
+            words[written] = is_word[codes]
+    for n, column in enumerate(columns):
+        if pa.types.is_timestamp(column.cells.type):
+            values[n], words[n] = np.nan, True
+        elif not column.is_text:
+            chunks = column.cells.cast(pa.float64(), safe=False).chunks
+            np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks], out=values[n])
     return values, words
 
 
-def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple[np.ndarray, ...]:
+    """For each distinct text its value and whether it is a word, and the texts' indices (columns, rows)."""
     raw, codes = encode(pa.chunked_array([chunk for column in columns for chunk in column.cells.chunks]))
     codes = codes.reshape(len(columns), -1)
     texts = pc.utf8_normalize(as_text(raw), "NFKC")
@@ -90,7 +92,7 @@ def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple
     values[zeros] = 0
     if dashes.any():
         cells.notes.append(f"A dash is {'0, unless recipe.missing=[-]' if zeros.any() else 'a gap'}.")
-    return values[codes], (np.isnan(values) & ~named & ~matches(texts, MISSING))[codes]
+    return values, np.isnan(values) & ~named & ~matches(texts, MISSING), codes
 
 
 def _decimal_mark(

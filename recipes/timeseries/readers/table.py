@@ -73,7 +73,7 @@ def _down(
     found.notes += mask_codes(cells.path, list(zip([*map(str, chosen), *numeric], values)), options)
     numbers, values = dict(zip(numeric, values[len(chosen) :])), values[: len(chosen)]
     if ids and not named and len(chosen) > 1:  # One number in all the rows of several series describes the table.
-        varies = ~(values == values[:, :1]).all(1) | all(len(column.texts) == 1 for column in ids)
+        varies = (values != values[:, :1]).any(1) | (values[:, 0] == 0) | all(len(column.texts) == 1 for column in ids)
         chosen, values = (list(compress(chosen, varies)), values[varies]) if varies.any() else (chosen, values)
     if covariates:
         numbers = {name: np.where(np.abs(row) > MAX_MAGNITUDE, np.nan, row) for name, row in numbers.items()}
