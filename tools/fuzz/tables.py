@@ -23,13 +23,15 @@ date time year month day hour minute week quarter timestamp step id item_id stor
 d_1 2021 2021-01-01 2021-02-30 0001-01-01 9999-12-31 0000-01-01 1677-01-01 2262-12-31 1/2/2021 31.12.99 2021-W53 2021Q1
 202101 20210101 2021-01-01T01:00:00+01:00 2021-03-28T02:30:00 2021-10-31T02:30:00 2021-01-01T00:00:00.000001Z
 9999-12-31T24:00:00-99:99 1:00 24:00 09:00-09:15 1pm 1600000001 1600000000001 44201 999999999999991 1e30 inf #DIV/0! (1)
-$1 1% ? @data @frequency @horizon yearly 9999Y 9999W 1ms B 9999B yes no
+$1 1% ? @data @frequency @horizon yearly 9999Y 9999W 1ms B 9999B yes no -9999 $- - 21-01-02 210102 Jan-01 1.234
 """.split()  # noqa: SIM905
 OPTIONS = {
     "freq": ["1ms", "15min", "h", "D", "B", "W-SAT", "M", "Q-MAR", "Y", "9999Y"],
     "repeats": ["first", "last", "mean", "sum"],
     "gaps": ["zero"],
     "dayfirst": [True, False],
+    "encoding": ["cp1251", "utf-16", "shift_jis"],
+    "missing": [[], [-1, "-"], "x"],
     "decimal": ["point", "comma"],
     "date_format": ["%Y-%m-%d", "%Y%j", "%d.%m.%Y %z"],
     "time_zone": ["Europe/Berlin", "Pacific/Apia", "UTC"],
@@ -74,6 +76,8 @@ def samples() -> list[Case]:
         "weeks.csv": _rows("yearweek,y", "%G%V,{y}", "7D"),
         "unix.csv": _rows("ts,y", "{unix},{y}", "min"),
         "steps.csv": _rows(",y", "{n},{y}"),
+        "short_years.csv": _rows("", "%y-%m-%d, $ {y}.00 "),
+        "records.json": frame.to_json(orient="records", date_format="iso").encode(),
         "stacked.csv": _rows("Price,Close,Close\nTicker,A,B\nDate,,", "%Y-%m-%d,{y},{n}"),
         "dates_across.csv": _across("id", list(days.strftime("%Y-%m-%d")), ["a", "b"]),
         "steps_across.csv": _across("id", [f"d_{n + 1}" for n in range(ROWS)], ["a", "b"]),
