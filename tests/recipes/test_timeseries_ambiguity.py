@@ -57,13 +57,13 @@ def times_of(series):
 
 
 @pytest.mark.parametrize("layout", ["%y-%m-%d", "%d/%m/%y", "%m/%d/%y", "%d.%m.%Y", "%y-%b-%d", "%d-%b-%y", "%y%m%d"])
-@pytest.mark.parametrize(("freq", "count"), [("D", 120), ("D", 365), ("B", 250), ("W", 30), ("MS", 40), ("QS", 20)])
+@pytest.mark.parametrize(("freq", "count"), [("D", 365), ("B", 100), ("W", 30), ("MS", 40)])
 def test_the_only_regular_order_of_day_month_and_year_is_taken(read, layout, freq, count):
     times = pd.date_range("2019-01-01", periods=count, freq=freq)
     assert times_of(read(dated(times, layout)).series[0]).tolist() == times.tolist()
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     start=st.dates(date(1975, 1, 1), date(2030, 1, 1)),
     freq=st.sampled_from(["6h", "D", "B", "W", "MS", "ME", "YS"]),

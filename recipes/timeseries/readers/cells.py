@@ -17,8 +17,6 @@ from resilient import InputError
 
 from ...files.compression import library_errors
 
-_SAMPLE_ROWS = 30
-
 
 class MissingColumn(InputError):
     """An option names a column, `column`, that the table lacks."""
@@ -65,11 +63,15 @@ class Column:
     def is_text(self) -> bool:
         return self.cells.type == pa.string()
 
+    @property
+    def has_cells(self) -> bool:
+        return not self.is_text or bool(pc.max(self.cells).as_py())
+
     @cached_property
     def sample(self) -> list[str]:
         """Cells from the top of the column and from all over it."""
-        rows = range(_SAMPLE_ROWS // 2, len(self.cells), 1 + 2 * len(self.cells) // _SAMPLE_ROWS)
-        parts = [self.cells[: rows.start], *(self.cells[row : row + 1] for row in rows)]
+        count = len(self.cells)
+        parts = [self.cells.slice(n * count // 4, 12) for n in range(4)] if count > 48 else [self.cells]
         return as_text(pa.concat_arrays([chunk for part in parts for chunk in part.chunks])).to_pylist()
 
     def share(self, pattern: str) -> float:

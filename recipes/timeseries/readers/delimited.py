@@ -95,7 +95,7 @@ def _types(head: list[Column], options: ReadOptions) -> list[pa.DataType]:
     """Columns stay text, but for those whose first rows leave no doubt: ISO times, and measured numbers."""
     types, keyed = [], set(map(column_key, [*(options.id_columns or []), *options.covariates]))
     for column in head:
-        free = column.key not in keyed and not named_like_id(column) and options.date_format is None
+        free = column.name and column.key not in keyed and not named_like_id(column) and options.date_format is None
         if free and column.share(ISO) == 1 and pa.timestamp("us") not in types:
             types.append(pa.timestamp("us"))
         else:  # Neither 1.234, nor weeks such as 2021.10 and 10.2021.

@@ -31,13 +31,15 @@ def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -
     """One series for each value column and each combination of the id columns."""
     if not len(cells.lines) or not cells.columns:
         raise InputError(f"{cells.path} has a header but no rows")
+    numbered = {column: n for n, column in enumerate(cells.columns, 1) if column.name or n == 1 or column.has_cells}
+    cells.columns = list(numbered)
     header = find_header_times(cells, options)
     time_columns = header.own if header else find_time_columns(cells, options)
     found = Collection([], drop_rows_without_time(cells, time_columns), notes=cells.notes)
-    for number, column in enumerate(cells.columns[1:], 2):
+    for column in cells.columns[1:]:
         if not column.name and column not in time_columns and (stray := column.rows_with(r"\d")).any():
             raise InputError(
-                f"{cells.place(int(stray.argmax()))}: cell {number} has no name in the header. If the numbers hold "
+                f"{cells.place(int(stray.argmax()))}: cell {numbered[column]} has no name in the header. If the numbers hold "
                 "the separator, quote them."
             )
     rows, ids, used = _across(cells, header, options, found) if header else _down(cells, time_columns, options, found)

@@ -147,7 +147,9 @@ def read_times(cells: Cells, columns: list[Column], options: ReadOptions) -> Tim
     first = times.values[0].astype("M8[us]").item() if times.dated else f"step {times.values[0]}"
     how = f" ({times.reading}: {columns[0].sample[0][:40]!r} is {first}{' UTC' * bool(times.zone)})"
     cells.notes.append(f"Times are from {listed(columns) or 'the first column'}{how * bool(times.reading)}.")
-    return times._replace(ending=times.ending or bool(re.search("ending|^he$|(interval|period|hour)end", columns[-1].key)))
+    return times._replace(
+        ending=times.ending or bool(re.search("ending|^he$|(interval|period|hour)end", columns[-1].key))
+    )
 
 
 def joined(columns: list[Column]) -> Column:
