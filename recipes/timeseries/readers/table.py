@@ -39,8 +39,8 @@ def read_table(cells: Cells, options: ReadOptions, expected: Frequency | None) -
     for column in cells.columns[1:]:
         if not column.name and column not in time_columns and (stray := column.rows_with(r"\d")).any():
             raise InputError(
-                f"{cells.place(int(stray.argmax()))}: cell {numbered[column]} has no name in the header. If the numbers hold "
-                "the separator, quote them."
+                f"{cells.place(int(stray.argmax()))}: cell {numbered[column]} has no name in the header. If the "
+                "numbers hold the separator, quote them."
             )
     rows, ids, used = _across(cells, header, options, found) if header else _down(cells, time_columns, options, found)
     if listed(ids):
