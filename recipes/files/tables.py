@@ -9,6 +9,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from resilient import InputError
 
@@ -26,7 +27,7 @@ def csv_rows(text: Text, delimiter: str, *, quoted: bool = True, strict: bool = 
 
     With `strict`, nothing is passed over: empty rows count, and a quote that is never closed is refused.
     """
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     line, ended = 1, False
 
     def lines() -> Iterator[str]:

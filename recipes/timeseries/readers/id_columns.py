@@ -60,7 +60,8 @@ def find_id_columns(cells: Cells, free: list[Column], times: np.ndarray, options
 
 
 def _separating(free: list[Column], ids: list[Column], times: np.ndarray) -> list[Column]:
-    rows, found = len(times), []
+    rows = len(times)
+    found: list[Column] = []
     seen = np.arange(rows) if (times[1:] > times[:-1]).all() else pd.factorize(times)[0]
     for column in ids:
         seen = pair_codes(seen, column.codes)

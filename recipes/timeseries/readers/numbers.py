@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from resilient import InputError
 
 from .cells import Cells, Column, as_text, encode, listed, matches
-from .read_options import ReadOptions
+from .read_options import ReadOptions, as_names
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,8 @@ _SPACED_THOUSANDS = r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$"
 # A spreadsheet's accounting format writes zero as a dash, beside the currency or padded where the cents would be.
 _ACCOUNTING_ZERO = r"[$€£¥₹]\s*[-–—]\s*$|^\s*[-–—](\s*[$€£¥₹]|\s\s)"
 _NINES = [999, 9999, 99999, 999999, 9999999, 999.9, 9999.9, 99999.9, 999.99, 9999.99]
-_USUAL_CODES = np.float32([*_NINES, *np.negative(_NINES), -99, -99.9, -99.99, -32768, 32767, 65535, 2**31, -(2**31)])
+_TYPE_LIMITS = [-32768, 32767, 65535, 2**31, -(2**31)]
+_USUAL_CODES = np.array([*_NINES, *np.negative(_NINES), -99, -99.9, -99.99, *_TYPE_LIMITS], np.float32)
 
 
 def read_numbers(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +64,7 @@ def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple
     raw, codes = encode(pa.chunked_array([chunk for column in columns for chunk in column.cells.chunks]))
     codes = codes.reshape(len(columns), -1)
     texts = pc.utf8_normalize(as_text(raw), "NFKC")
-    named = pc.is_in(texts, pa.array(options.missing or [], pa.string())).to_numpy(zero_copy_only=False)
+    named = pc.is_in(texts, pa.array(as_names(options.missing), pa.string())).to_numpy(zero_copy_only=False)
     for pattern, replacement in _REWRITES:
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     texts = pc.if_else(matches(texts, _SPACED_THOUSANDS), pc.replace_substring_regex(texts, "[ '’]", ""), texts)
@@ -80,7 +81,7 @@ def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple
     if matches(texts.filter(fits[mark]), "[.,]").any():
         cells.notes.append(f"Numbers have a decimal {mark}.")
 
-    dashes = matches(texts, "^[-–—]$") & ~named & ("-" not in (options.missing or []))
+    dashes = matches(texts, "^[-–—]$") & ~named & ("-" not in as_names(options.missing))
     zeros = dashes & matches(raw, _ACCOUNTING_ZERO)
     if (dashes & ~zeros).any() and matches(raw, r"[$€£¥₹]|\d\)").any() and not (values == 0).any():
         if options.missing is None and options.gaps != "zero":
@@ -121,12 +122,12 @@ def _decimal_mark(
 def mask_codes(source: object, named: list[tuple[str, np.ndarray]], options: ReadOptions) -> list[str]:
     """Turn the numbers that mean "missing" into NaN, in place, and return a note on them."""
     given, found, names = [], set(), []
-    for code in options.missing or []:
+    for code in as_names(options.missing):
         with contextlib.suppress(ValueError):
             given.append(float(code.replace(",", ".")))
     for name, values in named:
         with np.errstate(over="ignore"):
-            codes = np.float32(given) if options.missing is not None else _codes_among(values)
+            codes = np.array(given, np.float32) if options.missing is not None else _codes_among(values)
             if len(codes) and (coded := np.isin(values.astype(np.float32), codes)).any():
                 found.update(values[coded].tolist())
                 names.append(name)
@@ -141,7 +142,7 @@ def mask_codes(source: object, named: list[tuple[str, np.ndarray]], options: Rea
 
 def _codes_among(values: np.ndarray) -> np.ndarray:
     """The usual codes that cannot be values here: far beyond all others, or alone below zero."""
-    ends = np.float32([np.fmin.reduce(values, None, initial=0), np.fmax.reduce(values, None, initial=0)])
+    ends = np.array([end.reduce(values, None, initial=0) for end in (np.fmin, np.fmax)], np.float32)
     if not (np.isinf(ends).any() or ends[0] in _USUAL_CODES or ends[1] in _USUAL_CODES):
         return _USUAL_CODES[:0]
     others = values[np.isfinite(values) & ~np.isin(values.astype(np.float32), _USUAL_CODES)]

@@ -152,7 +152,7 @@ def _values(
     """The candidates that hold numbers, and their values (columns, rows) followed by those of the covariates."""
     columns = candidates + covariates
     values, words = read_numbers(cells, columns, options)
-    numeric = ~words.any(1)
+    numeric: np.ndarray = np.logical_not(words.any(1))
     for n in np.flatnonzero(~numeric):
         column, row = columns[n], int(words[n].argmax())
         numbers = 4 * np.count_nonzero(~np.isnan(values[n])) >= words[n].sum() or column.share(_NUMBER_WITH_UNIT) > 0.5

@@ -92,4 +92,16 @@ def own_recipe():
     return {}
 
 
-SETUPS = {"own-recipe.md": own_recipe, "README.md": readme, "tts.md": tts, "asr.md": asr, "timeseries.md": timeseries}
+def timeseries_data():
+    Path("visitors.csv").write_text("date,museum,zoo\n2024-05-30,410,1210\n2024-05-31,388,1175\n")
+    return {}
+
+
+SETUPS = {
+    "own-recipe.md": own_recipe,
+    "README.md": readme,
+    "tts.md": tts,
+    "asr.md": asr,
+    "timeseries.md": timeseries,
+    "timeseries-data.md": timeseries_data,
+}
