@@ -110,13 +110,14 @@ def _read(path: Path, options: ReadOptions, expected: Frequency | None) -> Colle
     data, encoding = read_utf8(path, options.encoding, allowed=UNICODE_OR_WESTERN)
     if not (first := re.search(rb"(?m)^[^\S\n]*(?!#|//|```)(\[\s*\{|\S)", data)):
         raise InputError(f"{path} is empty")
-    if inner_suffix(path) == ".tsf" or re.search(rb"(?im)^@(relation|attribute) ", data[:100_000]):
-        found = read_tsf(Text(path, data.decode(), encoding), options, expected)
-    elif first[1].endswith(b"{"):
-        found = _read_json(Text(path, data.decode(), encoding), options, expected)
+    is_tsf = inner_suffix(path) == ".tsf" or re.search(rb"(?im)^@(relation|attribute) ", data[:100_000])
+    if is_tsf or first[1].endswith(b"{"):
+        text = Text(path, data.decode(), encoding)
+        del data, first  # A large file is not held twice.
+        found = (read_tsf if is_tsf else _read_json)(text, options, expected)
     else:
         cells = delimited_cells(path, data, options)
-        del data, first  # A large file is not held twice.
+        del data, first
         found = read_table(cells, options, expected)
     return replace(found, notes=[f"Read as {encoding.replace('_', '-')} text.", *found.notes])
 
