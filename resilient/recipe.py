@@ -10,6 +10,8 @@ from resilient.common.schema import require, whole_number
 from resilient.errors import InputError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import numpy as np
     from torch import nn
 
@@ -79,6 +81,10 @@ class Recipe:
         state: Objects with `state_dict()` and `load_state_dict()`, such as a teacher, that are saved and rolled back
             with the model.
         after_update: `after_update(model, step)` is called on every rank after each step, without gradients.
+        pretrained: The model has been trained before. It is then validated and tested before the first step, and
+            its starting weights stay the best until a validation beats them.
+        export: `export(weights, folder)` writes the best weights, a state dict, into `final/` in the format of the
+            model's library. It runs on the first rank. By default, transformers and PEFT models save themselves.
     """
 
     model: nn.Module
@@ -105,6 +111,8 @@ class Recipe:
     every: Mapping[str, int] = field(default_factory=dict)
     state: Mapping[str, Any] = field(default_factory=dict)
     after_update: Callable[[Any, int], None] | None = None
+    pretrained: bool = False
+    export: Callable[[dict[str, Any], Path], None] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, Mapping):

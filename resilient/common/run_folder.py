@@ -23,6 +23,7 @@ from resilient.errors import InputError
 
 log = logging.getLogger("resilient")
 FORMAT = 1
+START = "start/"  # before the name of a metric of the starting weights
 WARNINGS = "warnings.json"  # from a topic to its sentence
 GUARD_METRICS = "guard-metrics.jsonl"  # the metrics.jsonl of a `Guard`
 LOCK_WAIT_S = 2.0  # for a job that has just been killed to let go

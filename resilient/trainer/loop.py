@@ -94,7 +94,7 @@ class Trainer:
     def run(self) -> tuple[str, str | None]:
         """The status, and the reason if the run ended before its last step."""
         try:
-            self.checkpoints.begin()
+            self.checkpoints.begin(self._score_the_start())
             self._follow_events()
             self.bad_data.recheck()
             self.bad_data.enforce_limit()
@@ -131,6 +131,16 @@ class Trainer:
                 self.checkpoints.save_after_stop()
                 self.timeline.end("checkpoints")
             return "stopped", str(stop)
+
+    def _score_the_start(self) -> float | None:
+        """Of a pretrained model, unless the checkpoint that the run resumes from has it."""
+        if not self.recipe.pretrained or self.step or self.evaluator.starting_metrics():
+            return None
+        with self._slowly():
+            score = self.evaluator.measure_start().means().get(self.selection.metric)
+        if score is not None:
+            self.selection.scores[0] = score
+        return score
 
     def _must_leave(self) -> bool:
         """On this rank. A time limit ends a run as a signal does."""
@@ -233,7 +243,7 @@ class Trainer:
         """Pass events on, and follow a rollback or a stop; whether there was one."""
         self._pass_on(events)
         if rewound := stopped or self.engine.state.counters.rollbacks != self.stream.rollbacks:
-            self.metrics.clear()
+            self.evaluator.rewind()
             self.selection.rewind(self.step)
             with self._slowly():
                 self.checkpoints.rewinder.follow(self.stopping.last_step, stopped)
@@ -275,6 +285,9 @@ class Trainer:
             best = self.checkpoints.store.best()
         self.best_step, self.best_score = self.ranks.share((best.step, best.score) if best else (None, None))
         self.timeline.end("checkpoints")
+        if self.best_step == 0:
+            text = f"Training never beat the starting weights on val/{self.selection.metric}, so they remain the best."
+            self.engine.events.warn("no gain", f"{text} A lower learning rate or more data may help.")
         if self.recipe.test_data is not None or self.recipe.results:
             if earlier := self.best_step not in (None, self.step):
                 contents.restore(self.engine, best)

@@ -46,7 +46,7 @@ class CheckpointManager:
         self.folder, self.engine, self.stream, self.metrics = job.folder, engine, stream, metrics
         self.rewinder = Rewinder(engine, stream)
         self.ranks, runner = engine.ranks, job.settings.runner
-        self._model, self._stopping, self._selection = recipe.model, stopping, stopping.selection
+        self._recipe, self._stopping, self._selection = recipe, stopping, stopping.selection
         trust, sharded = engine.state.trust, engine.state.weights.sharded
         self.is_writer = self.ranks.first or sharded
         patience = Patience(job.folder, job.settings.recovery.outage_timeout_s, signalled)
@@ -187,10 +187,10 @@ class CheckpointManager:
                     if digest and not frozen.find(digest, [folder.resolve().parent, self.folder]):
                         frozen.write(tensors, self.folder, only_as=digest)
 
-    def begin(self) -> None:
+    def begin(self, score: float | None) -> None:
         """Make the starting state the first one to go back to, in memory and on disk."""
         self.engine.start(self._trusted)
-        if not self._saved:
+        if not self._saved or score is not None:
             self.save(self._selection.scores.get(self._started_at), now=True, trusted=self._trusted)
 
     def save(self, score: float | None = None, now: bool = False, trusted: bool = False) -> Checkpoint | None:
@@ -260,7 +260,7 @@ class CheckpointManager:
 
     def export(self, last: Checkpoint | None, best: Checkpoint | None) -> None:
         def write(checkpoint: Checkpoint) -> None:
-            write_final(self.folder, self._model, checkpoint, best, self.engine.events.warn)
+            write_final(self.folder, self._recipe, checkpoint, best, self.engine.events.warn)
 
         if self.is_writer:
             self.store.wait()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resilient.common.ownership import holds_checkpoint
+from resilient.common.pytree import Packed
 from resilient.common.run_folder import set_aside
 from resilient.common.storage import optional_write
 from resilient.errors import InputError
@@ -27,6 +28,12 @@ class _Offer(NamedTuple):
     checkpoint: Checkpoint
     source: Snapshot | None
     probation: Probation
+
+
+def _without_ema(state: Packed) -> Packed:
+    """Before the first update it equals the weights, from which a missing one is started."""
+    tensors = {name: tensor for name, tensor in state.tensors.items() if not name.startswith("ema/")}
+    return Packed({**state.skeleton, "ema": {}}, tensors)
 
 
 class CheckpointStore:
@@ -112,9 +119,11 @@ class CheckpointStore:
     def best(self) -> Checkpoint | None:
         self.wait()
         on_disk = set(self.steps())
-        return self.newest(
-            sorted(on_disk & self._scores.keys(), key=lambda step: (self._sign * self._scores[step], -step))
-        )
+        return self.newest([step for step in self._best_first() if step in on_disk])
+
+    def _best_first(self) -> list[int]:
+        """Of equal scores the later wins, but the starting weights have to be beaten."""
+        return sorted(self._scores, key=lambda step: (self._sign * self._scores[step], step > 0, -step))
 
     def offer(self, checkpoint: Checkpoint, source: Snapshot | None, now: bool = False) -> None:
         """`source` lends its memory to the checkpoint."""
@@ -123,6 +132,8 @@ class CheckpointStore:
             source.lent = True
         if checkpoint.score is None:
             checkpoint.score = self._scores.get(checkpoint.step)
+        if checkpoint.step == 0:
+            checkpoint.state = _without_ema(checkpoint.state)
         self._waiting = _Offer(checkpoint, source, self.trust.probation())
         if now:
             self._submit_waiting()
@@ -188,7 +199,7 @@ class CheckpointStore:
     def _trust(self, steps: list[int]) -> None:
         for step in steps:
             del self._on_probation[step]
-        scores = {step: self._sign * score for step, score in self._scores.items()}
+        ranking = self._best_first()
         write_follows = self._waiting is not None  # another rank's frozen file may then be there before its manifest
 
         @optional_write(f"which checkpoints in {self.run} are trusted")
@@ -198,7 +209,7 @@ class CheckpointStore:
                     with optional_write(folder / "trusted"):
                         (folder / "trusted").touch()
             trusted = self._trusted_steps()
-            best = min((s for s in trusted if s in scores), key=scores.__getitem__, default=None)
+            best = next((step for step in ranking if step in trusted), None)
             at_home = [s for s in trusted if not files.lies_elsewhere(files.folder_of(self.run, s))]
             for step in at_home[self.keep :]:
                 if step != best:

@@ -11,10 +11,9 @@ import torch
 from resilient.common.run_folder import read_json
 from resilient.errors import InputError
 from resilient.trainer.checkpoints import files, frozen
-from resilient.trainer.checkpoints.export import LAST
+from resilient.trainer.checkpoints.export import LAST, Tensors
 
 log = logging.getLogger("resilient")
-Tensors = dict[str, torch.Tensor]
 NESTED_UNDER = ("state_dict", "model_state_dict", "model")  # in the files of Lightning and of common training loops
 
 

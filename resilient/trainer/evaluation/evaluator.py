@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from resilient.common.run_folder import START
 from resilient.common.storage import RowLog
 from resilient.errors import InputError
 from resilient.guard import rng
@@ -52,6 +53,24 @@ class Evaluator:
             self._preview()
         self._latest = (now, scores) if scores.complete else None
         return scores
+
+    def measure_start(self) -> Scores:
+        """Collective. Validates and tests before the first step, and keeps the metrics under `START` for good."""
+        scores = self.validate()
+        if scores.complete and self.recipe.test_data is not None:
+            scores = scores if self.measure(self.recipe.test_data, "test").complete else Scores(complete=False)
+        measured = {START + name: value for name, value in self.metrics.items() if scores.complete}
+        self.metrics.clear()
+        self.metrics.update(measured)
+        return scores
+
+    def starting_metrics(self) -> dict[str, float]:
+        return {name: value for name, value in self.metrics.items() if name.startswith(START)}
+
+    def rewind(self) -> None:
+        """Forget the metrics of weights that a rollback has abandoned."""
+        for name in self.metrics.keys() - self.starting_metrics().keys():
+            del self.metrics[name]
 
     def measure(self, dataset: Any, prefix: str) -> Scores:
         """Collective. A signal or a lasting outage cuts it short, and nothing is recorded."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from resilient.common.run_folder import START
 from resilient.common.storage import optional_write
 
 log = logging.getLogger("resilient")
@@ -99,8 +100,10 @@ def closing_lines(folder: Path, summary: Mapping[str, Any]) -> list[str]:
     counts = ", ".join(f"{count} {action}" for action, count in summary["interventions"].items()) or "none"
     lines = [f"{summary['status'].capitalize()} at step {summary['step']}, after {summary['attempts']} attempts."]
     warnings = [("warning", text) for text in summary["warnings"]]
+    metrics = summary["metrics"].items()
     places = {
-        "metrics": format_metrics(summary["metrics"]),
+        "at the start": format_metrics({k.removeprefix(START): v for k, v in metrics if k.startswith(START)}),
+        "metrics": format_metrics({k: v for k, v in metrics if not k.startswith(START)}),
         "best": _best(summary),
         "interventions": counts,
         "goodput": _goodput(summary),

@@ -45,6 +45,21 @@ def classifier(select_by="accuracy", higher_is_better=None, frozen=False):
     )  # fmt: skip
 
 
+def pretrained(held_out_target=1.0):
+    """Its output starts at 0, and training takes it towards 1."""
+    model = nn.Linear(1, 1)
+    nn.init.zeros_(model.bias)
+
+    def export(weights, folder):
+        (folder / "bias.txt").write_text(str(weights["bias"].item()))
+
+    def loss(model, targets):
+        return (model(torch.zeros_like(targets)) - targets).square().mean()
+
+    val, test = torch.full((4, 1), held_out_target), torch.full((4, 1), 3.0)
+    return Recipe(model, torch.ones(64, 1), loss, val_data=val, test_data=test, pretrained=True, export=export)
+
+
 def with_a_slope_in_its_loss():
     """As a physics-informed model has. One of its metrics is text."""
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import resilient
+from resilient import Recipe
 from resilient.common.pytree import pack
 from resilient.trainer.checkpoints import files, frozen
 from resilient.trainer.checkpoints.export import write_final
@@ -35,7 +36,7 @@ def test_the_library_loads_the_best_weights(tmp_path, wrap, lora):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     model = wrap(with_lora(base_model()) if lora else base_model())
     last, best, final = checkpoint_of(model, 1), checkpoint_of(model, 2), tmp_path / "final"
-    write_final(tmp_path, model, last, best, warn=pytest.fail)
+    write_final(tmp_path, Recipe(model, [], None), last, best, warn=pytest.fail)
     if lora:
         loaded = peft.PeftModel.from_pretrained(base_model(), final)
         assert all("lora" in key for path in final.glob("*.safetensors") for key in load_file(path))
@@ -51,7 +52,7 @@ def test_a_library_that_fails_to_save_costs_no_weights(tmp_path):
     pytest.importorskip("transformers")
     model, warnings = base_model(), []
     model.save_pretrained = lambda *_, **__: 1 / 0
-    write_final(tmp_path, model, checkpoint_of(model, 1), None, lambda _, text: warnings.append(text))
+    write_final(tmp_path, Recipe(model, [], None), checkpoint_of(model, 1), None, lambda _, t: warnings.append(t))
     assert "ZeroDivisionError" in warnings[0]
     assert same(load_file(tmp_path / "final/model.safetensors"), model.state_dict())
 
