@@ -83,6 +83,7 @@ class Recipe:
         after_update: `after_update(model, step)` is called on every rank after each step, without gradients.
         pretrained: The model has been trained before. It is then validated and tested before the first step, and
             its starting weights stay the best until a validation beats them.
+        learning_rate: The rate to use if `runner.learning_rate` is null, for a recipe whose models need different ones.
         export: `export(weights, folder)` writes the best weights, a state dict, into `final/` in the format of the
             model's library. It runs on the first rank. By default, transformers and PEFT models save themselves.
     """
@@ -112,6 +113,7 @@ class Recipe:
     state: Mapping[str, Any] = field(default_factory=dict)
     after_update: Callable[[Any, int], None] | None = None
     pretrained: bool = False
+    learning_rate: float | None = None
     export: Callable[[dict[str, Any], Path], None] | None = None
 
     def __post_init__(self) -> None:

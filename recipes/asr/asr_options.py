@@ -9,6 +9,7 @@ from resilient import InputError
 from resilient.common.schema import at_least
 
 from ..audio.speech_options import SpeechOptions
+from .scores import Metric
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Options(SpeechOptions):
     )
 
     fold_text: bool = False
-    select_by: Literal["soft_error", "loss", "wer", "cer"] = "soft_error"
+    select_by: Metric = "soft_error"
     mixer: Literal["summary", "attention"] = "summary"
     layers: int = at_least(1, 3)
     subsampling: Literal[4, 2] = 4

@@ -1,4 +1,4 @@
-"""The CTC loss and greedy decoding. The blank is token 0."""
+"""The CTC loss and greedy decoding."""
 
 from __future__ import annotations
 
@@ -15,13 +15,19 @@ def steps_needed(tokens: Tensor, lengths: Tensor) -> Tensor:
     return lengths + repeats.sum(1)
 
 
-def ctc_loss(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor) -> Tensor:
+def too_few_steps(text: str, steps: int) -> str | None:
+    if (needed := len(text) + sum(a == b for a, b in zip(text, text[1:]))) > steps:
+        return f"the transcript is too long for the audio: CTC needs {needed} steps, and it gives {steps}"
+    return None
+
+
+def ctc_loss(log_probs: Tensor, lengths: Tensor, tokens: Tensor, token_lengths: Tensor, blank: int = 0) -> Tensor:
     """Each utterance's negative log-likelihood per character, of shape (batch,). It reads the lengths on the host."""
     inputs = [log_probs.float().transpose(0, 1), tokens, lengths, token_lengths]
     if log_probs.device.type == "mps":  # which has no CTC loss
         inputs = [tensor.to("cpu") for tensor in inputs]
     by_time, targets, input_lengths, target_lengths = inputs
-    losses = torch.nn.functional.ctc_loss(by_time, targets, input_lengths, target_lengths, reduction="none")
+    losses = torch.nn.functional.ctc_loss(by_time, targets, input_lengths, target_lengths, blank, reduction="none")
     return losses.to(log_probs.device) / token_lengths.clamp(min=1).to(log_probs.device, non_blocking=True)
 
 

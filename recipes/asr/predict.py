@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from ..audio.text import Vocabulary
 from .asr_options import Options
 from .ctc import greedy_decode
 from .model import Recogniser
+from .spelling import MelSpeller
 from .transcriber import Transcriber, Transcript
 
 log = logging.getLogger(__name__)
@@ -49,10 +51,15 @@ def load(weights: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> Transcri
     with torch.random.fork_rng(devices=[]):
         model = Recogniser(len(vocabulary), Options.parse(metadata["options"]))
     model.load_state_dict(weights)
-    return Transcriber(model.to(default_device()).eval(), vocabulary, **metadata.get("clip_lengths", {}))
+    speller = MelSpeller(model.to(default_device()).eval(), vocabulary)
+    return Transcriber(speller, " " in vocabulary.characters, **metadata.get("clip_lengths", {}))
 
 
 def predict(weights: Mapping[str, Tensor], metadata: Mapping[str, Any], source: Path, out: Path, **given: Any) -> None:
+    transcribe_all(partial(load, weights, metadata), source, out, given)
+
+
+def transcribe_all(open_model: Callable[[], Transcriber], source: Path, out: Path, given: Mapping[str, Any]) -> None:
     """Writes one JSON line for each input, in order, with `pred_text`.
 
     An input that cannot be read keeps its row, with an `error`. InputError is raised once all rows are written.
@@ -65,7 +72,7 @@ def predict(weights: Mapping[str, Tensor], metadata: Mapping[str, Any], source: 
         log.warning("%s", message)
     if not inputs:
         raise InputError(f"{source} holds no audio to transcribe")
-    transcriber = load(weights, metadata)
+    transcriber = open_model()
 
     def fields(transcript: Transcript) -> dict[str, Any]:
         words = {"pred_words": [asdict(word) for word in transcript.words]} if options.word_times else {}

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import jiwer
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +16,11 @@ from ..audio.fine_tuning import add_letter_rows, inherit_options
 from ..audio.text import Vocabulary, fold, tidy
 from .asr_options import Options
 from .augment import stretch
-from .ctc import ctc_loss, greedy_decode, steps_needed
+from .ctc import ctc_loss, greedy_decode, steps_needed, too_few_steps
+from .metadata import clip_lengths
 from .model import Recogniser
 from .predict import load, predict, transcribe
-
-_EXAMPLES = 8
+from .scores import PREVIEWED, scores, transcripts_table
 
 
 def build(
@@ -40,6 +39,7 @@ def build(
     objection = partial(_too_long, settings.subsampling)
     splits = load_splits(data, val_data, test_data, settings, normalise, objection, previous)
     model = Recogniser(len(splits.vocabulary), settings)
+    seconds = [frames * settings.hop_length / settings.sample_rate for frames in splits.train.lengths]
     return Recipe(
         model=model,
         train_data=splits.train,
@@ -53,7 +53,7 @@ def build(
         preview=partial(_preview, splits),
         predict=predict,
         load=load,
-        metadata=splits.metadata(settings) | {"clip_lengths": _clip_lengths(splits, settings, previous)},
+        metadata=splits.metadata(settings) | {"clip_lengths": clip_lengths(seconds, previous)},
         left_out=splits.left_out,
         overview=splits.overview,
         meaning=splits.meaning(settings),
@@ -61,18 +61,8 @@ def build(
     )
 
 
-def _clip_lengths(splits: Splits, options: Options, previous: Mapping[str, Any] | None) -> dict[str, float]:
-    """A long recording is cut into pieces like those that the model has learnt from."""
-    seconds = sorted(frames * options.hop_length / options.sample_rate for frames in splits.train.lengths)
-    longest_before = (previous or {}).get("clip_lengths", {}).get("longest_seconds", 0)
-    return {"typical_seconds": seconds[len(seconds) // 2], "longest_seconds": max(seconds[-1], longest_before)}
-
-
 def _too_long(subsampling: int, text: str, frames: int) -> str | None:
-    needed, steps = len(text) + sum(a == b for a, b in zip(text, text[1:])), -(-frames // subsampling)
-    if needed > steps:
-        return f"the transcript is too long for the audio: CTC needs {needed} steps, and it gives {steps}"
-    return None
+    return too_few_steps(text, -(-frames // subsampling))
 
 
 def _collate(samples: Sequence[Batch]) -> Batch:
@@ -98,25 +88,13 @@ def _loss(options: Options, model: nn.Module, batch: Batch) -> Tensor:
 
 
 def _evaluate(vocabulary: Vocabulary, model: nn.Module, batch: Batch) -> dict[str, Any]:
-    """The error rates are against the whole transcript, with any characters that the model cannot write."""
     log_probs, lengths = model(batch["mel"], batch["mel_lengths"])
     heard = greedy_decode(log_probs, lengths, vocabulary)
     losses = ctc_loss(log_probs, lengths, batch["tokens"], batch["token_lengths"])
-    return {
-        "loss": losses.mean(),
-        # On a small set the error rates tie, and one confident mistake rules the loss. This does neither.
-        "soft_error": (1 - (-losses).exp()).mean(),
-        "wer": _errors(jiwer.process_words(batch["text"], heard)),
-        "cer": _errors(jiwer.process_characters(batch["text"], heard)),
-    }
-
-
-def _errors(counts: Any) -> tuple[int, int]:
-    wrong = counts.substitutions + counts.deletions
-    return wrong + counts.insertions, wrong + counts.hits
+    return scores(losses, batch["text"], heard)
 
 
 def _preview(splits: Splits, model: Recogniser) -> dict[str, Table]:
-    samples = (splits.val or splits.train).some(_EXAMPLES)
+    samples = (splits.val or splits.train).some(PREVIEWED)
     rows = [[sample["text"], transcribe(model, splits.vocabulary, sample["mel"])] for sample in samples]
-    return {"transcripts": Table(["synthetic reference" if splits.synthetic else "reference", "prediction"], rows)}
+    return transcripts_table(rows, splits.synthetic)

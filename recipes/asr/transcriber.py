@@ -19,21 +19,11 @@ from resilient.common.schema import finite_number, require
 
 from ..audio.clip import Clip
 from ..audio.decode import BadAudio, NoSpeech, Recording, open_clip, resample, waveform
-from ..audio.text import Vocabulary
 from .chunks import Span, overlapping, utterances
-from .model import Recogniser
+from .spelling import Speller, Word
 
 _MIN_CHUNK_SECONDS = 1.0
 _MAX_CHANNELS = 8
-
-
-@dataclass(frozen=True)
-class Word:
-    """`start` and `end` are in seconds from the start of the recording."""
-
-    text: str
-    start: float
-    end: float
 
 
 @dataclass(frozen=True)
@@ -49,9 +39,10 @@ class Transcriber:
     """Owns a model in eval mode, and knows the lengths of the clips that it was trained on."""
 
     def __init__(
-        self, model: Recogniser, vocabulary: Vocabulary, typical_seconds: float = 10, longest_seconds: float = 30
+        self, speller: Speller, spaced: bool, typical_seconds: float = 10, longest_seconds: float = 30
     ) -> None:
-        self.model, self._vocabulary, self._mel = model, vocabulary, model.options.mel()
+        """`spaced` says whether its transcripts had spaces."""
+        self.model, self._speller, self._spaced = speller.model, speller, spaced
         self._typical_seconds, self._longest_seconds = typical_seconds, max(longest_seconds, 2 * _MIN_CHUNK_SECONDS)
 
     def transcribe(self, audio: Any, sample_rate: int | None = None, *, chunk_seconds: float | None = None) -> Any:
@@ -82,6 +73,7 @@ class Transcriber:
         """`offset` is added to the times. Raises BadAudio."""
         seconds = self._longest_seconds if chunk_seconds is None else chunk_seconds
         require(seconds, finite_number(_MIN_CHUNK_SECONDS), "chunk_seconds")
+        seconds = min(seconds, self._speller.most_seconds)
         size = round(seconds * recording.rate)
         whole = recording.samples <= size
         spans = [(0, recording.samples)] if whole else utterances(recording, min(seconds, self._typical_seconds))
@@ -91,15 +83,13 @@ class Transcriber:
 
     def _words(self, recording: Recording, span: Span, size: int) -> list[Word]:
         """Chunks are joined between words or, in a script without spaces, between characters."""
-        spaced = " " in self._vocabulary.characters
         units: list[Word] = []
         before: list[Word] = []
         heard_until = None
         for first, last in overlapping(span, size):
             new = self._characters(recording, first, last)
-            if spaced:
-                runs = itertools.groupby(new, lambda character: character.text == " ")
-                new = [_joined(list(run)) for is_space, run in runs if not is_space]
+            if self._spaced:
+                new = _split(new)
             if heard_until is not None:
                 seam = _seam([*before, *new], first / recording.rate, heard_until)
                 while units and _middle(units[-1]) >= seam:
@@ -107,24 +97,25 @@ class Transcriber:
                 new = [unit for unit in new if _middle(unit) >= seam]
             units += new
             before, heard_until = new, last / recording.rate
-        return units if spaced or not units else [_joined(units)]
+        return units if self._spaced else _split(units)
 
     @torch.no_grad()
     def _characters(self, recording: Recording, first: int, last: int) -> list[Word]:
-        """Decodes greedily. A character lasts for the steps at which it is the likeliest token."""
         try:
             samples = waveform(recording.read(first, last), recording.rate)
         except NoSpeech:
             return []
-        mel, device = self._mel(resample(samples, recording.rate, self._mel.sample_rate)), self.model.head.weight.device
-        log_probs, _ = self.model(mel[None].to(device), torch.tensor([len(mel)], device=device))
-        tokens, counts = log_probs[0].argmax(1).cpu().unique_consecutive(return_counts=True)
-        step = self.model.options.subsampling * self._mel.hop_length / self._mel.sample_rate
-        # A step is centred on its first frame.
-        edges = (np.append(0, counts.cumsum(0).numpy()) - 0.5) * step
-        times = (first / recording.rate + edges.clip(0, len(samples) / recording.rate)).tolist()
-        spelled = zip(tokens.tolist(), times, times[1:])
-        return [Word(self._vocabulary.decode([token]), start, end) for token, start, end in spelled if token]
+        spelled = self._speller.spell(resample(samples, recording.rate, self._speller.sample_rate))
+
+        def placed(time: float) -> float:
+            return first / recording.rate + min(max(time, 0), len(samples) / recording.rate)
+
+        return [Word(character.text, placed(character.start), placed(character.end)) for character in spelled]
+
+
+def _split(characters: Sequence[Word]) -> list[Word]:
+    runs = itertools.groupby(characters, lambda character: character.text.isspace())
+    return [_joined(list(run)) for is_space, run in runs if not is_space]
 
 
 def _joined(characters: Sequence[Word]) -> Word:

@@ -28,7 +28,7 @@ def build_optimizers(job: Job, recipe: Recipe) -> tuple[Optimizers, list[list[st
     if recipe.optimizer:
         optimizers = _recipes_own(recipe.optimizer(recipe.model), names)
     else:
-        optimizers = {name: [_from_the_config(job, recipe.model, name)] for name in names}
+        optimizers = {name: [_from_the_config(job, recipe, name)] for name in names}
     every = [optimizer for own in optimizers.values() for optimizer in own]
     for optimizer in every:
         sharded = [p for group in optimizer.param_groups for p in group["params"] if is_sharded(p)]
@@ -48,8 +48,10 @@ def _recipes_own(made: Any, names: list[Any]) -> Optimizers:
     return {name: listed[name] for name in names}
 
 
-def _from_the_config(job: Job, model: nn.Module, name: str | None) -> Optimizer:
-    rules, rate = job.settings.parameter_groups, job.settings.runner.learning_rate
+def _from_the_config(job: Job, recipe: Recipe, name: str | None) -> Optimizer:
+    rules, model = job.settings.parameter_groups, recipe.model
+    if (rate := job.settings.runner.learning_rate or recipe.learning_rate) is None:
+        raise InputError("runner.learning_rate is null, and the recipe has no learning_rate of its own")
     part = model if name is None else dict(model.named_children()).get(name)
     if part is None or not (own := set(part.parameters())):
         raise InputError(

@@ -35,7 +35,7 @@ class Runner:
     num_train_epochs: float | None = above(0, None)
     early_stopping_patience: int | None = at_least(1, None)
     time_limit_s: float | None = above(0, None)
-    learning_rate: float = above(0, 1e-3)
+    learning_rate: float | None = above(0, 1e-3)
     lr_scheduler: Literal["cosine", "linear", "constant", "inverse_sqrt"] | dict = "cosine"
     lr_warmup_steps: int = at_least(0, 0)
     checkpointing_steps: int = at_least(1, 500)

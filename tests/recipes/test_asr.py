@@ -17,6 +17,7 @@ from resilient.recipes.asr.asr_options import Options
 from resilient.recipes.asr.augment import change_voice, spec_augment, stretch
 from resilient.recipes.asr.ctc import ctc_loss, greedy_decode
 from resilient.recipes.asr.model import Recogniser, SummaryMixing
+from resilient.recipes.asr.spelling import MelSpeller
 from resilient.recipes.asr.transcriber import Transcriber, Transcript
 from resilient.recipes.audio.text import Vocabulary
 
@@ -281,7 +282,8 @@ class PitchDetector(Recogniser):
 @settings(max_examples=15)
 def test_chunks_without_pauses_are_joined_with_nothing_lost_or_doubled(words, chunk_seconds, spaced):
     characters, sounds = "aБ " if spaced else "aБ真", "真".join(words)
-    transcriber = Transcriber(PitchDetector(4, Options(**TINY, subsampling=2)), Vocabulary(characters))
+    speller = MelSpeller(PitchDetector(4, Options(**TINY, subsampling=2)), Vocabulary(characters))
+    transcriber = Transcriber(speller, spaced)
     heard = transcriber.transcribe(tones(sounds), 8000, chunk_seconds=chunk_seconds)
     assert heard.text == sounds.replace("真", characters[2])
     assert heard.words[-1].end == pytest.approx(len(sounds) / 5, abs=0.05)

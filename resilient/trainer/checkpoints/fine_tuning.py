@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,7 @@ def find_start(settings: Settings, folder: Path) -> Start:
         if typed is None:
             return Start()
         if not (source := Path(typed).expanduser()).exists():
-            raise InputError(f"init_from={typed} does not exist")
+            raise InputError(f"init_from={typed} does not exist{_advice_for_a_hub_name(typed)}")
         return Start(typed, read_recipe(run_of(source)).get("metadata"), is_new=True)
     record = read_recipe(continued)
     if typed is not None and record.get("init_from") is None:
@@ -61,6 +62,15 @@ def find_start(settings: Settings, folder: Path) -> Start:
             "use a new run_dir, and no resume_from_checkpoint"
         )
     return Start(record.get("init_from"), record.get("previous"))
+
+
+def _advice_for_a_hub_name(typed: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", typed) or Path(typed).parent.exists():
+        return ""
+    return (
+        f". It takes a run or a file of weights. For a model on the Hugging Face Hub, use recipe.pretrained={typed} "
+        "with +exp=asr_pretrained or +exp=timeseries_pretrained"
+    )
 
 
 def take_weights(recipe: Recipe, typed: str) -> None:

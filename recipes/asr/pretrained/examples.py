@@ -1,0 +1,48 @@
+"""The samples and batches that a pretrained recogniser trains on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ...audio.dataset import Batch
+from .family import Family
+from .perturb import perturb
+from .pretrained_options import Options
+from .waveforms import Waveforms
+
+
+class Examples:
+    """Samples of {"inputs": the model's features, "seconds": float, "tokens": (tokens,), "text": str}."""
+
+    def __init__(self, corpus: Waveforms, family: Family, options: Options, augment: bool = False) -> None:
+        self._corpus, self._family, self._options, self._augment = corpus, family, options, augment
+
+    def __len__(self) -> int:
+        return len(self._corpus.clips)
+
+    def __getitem__(self, index: int) -> Batch:
+        family, samples, text = self._family, self._corpus.read(index), self._corpus.texts[index]
+        if self._augment:
+            changed = perturb(samples, family.sample_rate, self._options)
+            if not family.objection(self._options, text, len(changed) / family.sample_rate):
+                samples = changed
+        tokens, seconds = torch.tensor(family.tokens(text), dtype=torch.long), len(samples) / family.sample_rate
+        return {"inputs": family.features(samples), "seconds": seconds, "tokens": tokens, "text": text}
+
+    def sample_name(self, index: int) -> str:
+        return self._corpus.clips[index].name
+
+
+def collate(samples: Sequence[Batch]) -> Batch:
+    """Pads with zeros on the right, and adds "input_lengths" and "token_lengths" of shape (batch,)."""
+    return {
+        "inputs": pad_sequence([sample["inputs"] for sample in samples], batch_first=True),
+        "input_lengths": torch.tensor([len(sample["inputs"]) for sample in samples]),
+        "seconds": torch.tensor([sample["seconds"] for sample in samples]),
+        "tokens": pad_sequence([sample["tokens"] for sample in samples], batch_first=True),
+        "token_lengths": torch.tensor([len(sample["tokens"]) for sample in samples]),
+        "text": [sample["text"] for sample in samples],
+    }
