@@ -33,12 +33,14 @@ PLAIN = {"val_share": 0, "speed_change": 0, "equaliser_db": 0, "noise_share": 0}
 
 
 def tone(number, seconds=0.4):
-    return (0.3 * np.sin(2 * np.pi * 400 * 3**number * np.arange(int(seconds * RATE)) / RATE)).astype(np.float32)
+    """It starts loud, which gives CTC a moment at which to write."""
+    times = np.arange(int(seconds * RATE)) / RATE
+    return ((0.05 + 0.5 * np.exp(-40 * times)) * np.sin(2 * np.pi * 400 * 3**number * times)).astype(np.float32)
 
 
-def corpus(folder, texts, seconds=0.4):
+def corpus(folder, texts, seconds=0.4, growth=0.1):
     for number in range(len(texts)):
-        soundfile.write(folder / f"{number}.wav", tone(number, seconds + 0.1 * number), RATE, "FLOAT")
+        soundfile.write(folder / f"{number}.wav", tone(number, seconds + growth * number), RATE, "FLOAT")
     rows = [json.dumps({"audio_filepath": f"{number}.wav", "text": text}) for number, text in enumerate(texts)]
     (folder / "clips.jsonl").write_text("\n".join(rows))
     return folder / "clips.jsonl"
@@ -75,27 +77,29 @@ def test_the_exp_lists_every_option_with_its_default():
 @pytest.mark.parametrize("kind", ["ctc", "whisper"])
 def test_it_learns_and_the_library_hears_the_same(request, tmp_path, kind):
     texts, more = ["a", "é"], {"window_seconds": 1, "language": "fr"} if kind == "whisper" else {}
-    recipe = build(corpus(tmp_path, texts), pretrained=request.getfixturevalue(kind), **PLAIN, **more)
-    model, batch = recipe.model, whole(recipe)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(60):
+    recipe = build(corpus(tmp_path, texts, 0.1, growth=0), pretrained=request.getfixturevalue(kind), **PLAIN, **more)
+    model, batch = recipe.model.eval().requires_grad_(), whole(recipe)
+    optimizer = torch.optim.Adam(model.parameters(), 0.005, fused=True)
+    for _ in range(300):
         optimizer.zero_grad()
-        recipe.loss(model, batch).backward()
+        if (loss := recipe.loss(model, batch)) < 0.1:
+            break
+        loss.backward()
         optimizer.step()
     with torch.no_grad():
-        assert recipe.evaluate(model.eval(), batch)["wer"] == (0, 2)
+        assert recipe.evaluate(model, batch)["wer"] == (0, 2)
         assert recipe.preview(model)["transcripts"].rows == [[text, text] for text in texts]
     recipe.export(model.state_dict(), tmp_path / "final")
-    assert [heard_by_the_library(tmp_path / "final", tone(n, 0.4 + 0.1 * n)) for n in (0, 1)] == texts
+    assert [heard_by_the_library(tmp_path / "final", tone(n, 0.1)) for n in (0, 1)] == texts
 
     metadata = json.loads(json.dumps(recipe.metadata))
     check(metadata, model.state_dict())
     recipe.predict(model.state_dict(), metadata, tmp_path / "clips.jsonl", tmp_path / "out.jsonl")
     assert [json.loads(row)["pred_text"] for row in (tmp_path / "out.jsonl").open()] == texts
-    long = np.concatenate([np.pad(tone(n % 2, 0.4 + 0.1 * (n % 2)), (0, RATE)) for n in range(4)])
+    long = np.concatenate([np.pad(tone(n % 2, 0.1), (0, RATE)) for n in range(4)])
     words = recipe.load(model.state_dict(), metadata).transcribe(long, RATE).words
     assert [word.text for word in words] == 2 * texts
-    assert all(start - 0.01 <= w.start <= w.end <= start + 0.51 for start, w in zip([0, 1.4, 2.9, 4.3], words))
+    assert all(start - 0.01 <= w.start <= w.end <= start + 0.11 for start, w in zip([0, 1.1, 2.2, 3.3], words))
 
 
 def test_known_letters_keep_their_outputs_in_the_case_of_the_corpus(ctc, tmp_path):
@@ -118,7 +122,8 @@ def test_a_new_alphabet_gets_a_new_head(ctc, tmp_path):
         assert recipe.model.lm_head.out_features == len(recipe.metadata["writes"]) and "new head" in recipe.overview[2]
 
 
-@pytest.mark.parametrize("model_type", [pytest.param(kind, marks=pytest.mark.slow) for kind in CTC_TYPES])
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", CTC_TYPES)
 def test_every_kind_of_ctc_model_trains_and_opens_again(tmp_path, model_type):
     recipe = build(corpus(tmp_path, ["a", "bean"]), pretrained=str(save_ctc(tmp_path / "m", model_type)), val_share=0)
     recipe.loss(recipe.model, whole(recipe)).backward()
@@ -212,14 +217,8 @@ def train(folder, *overrides):
 SHARDED = ("runner.num_processes=2", "runner.strategy=fsdp")
 
 
-@pytest.mark.parametrize(
-    ("kind", "more"),
-    [
-        ("ctc", ()),
-        pytest.param("ctc", SHARDED, marks=pytest.mark.slow),
-        pytest.param("whisper", SHARDED, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "more"), [("ctc", ()), ("ctc", SHARDED), ("whisper", SHARDED)])
 def test_the_command_reports_the_start_and_exports_the_best(request, tmp_path, kind, more):
     data, run = corpus(tmp_path, ["a", "bean", "to be"]), tmp_path / "run"
     options = (f"recipe.pretrained={request.getfixturevalue(kind)}", f"recipe.data={data}", f"recipe.val_data={data}")
