@@ -22,9 +22,10 @@ recipe:
   select_by: soft_error  # or loss, wer, cer
   language: null  # Whisper's, such as en; null: it is detected
   window_seconds: null  # Whisper's; null: the model's own
-  frozen_share: 0.5
+  frozen_share: 0.0
+  trim_seconds: 0.05
   speed_change: 0.15
-  equaliser_db: 6.0
+  equaliser_db: 4.0
   noise_share: 0.5
 runner:
   max_train_steps: 500

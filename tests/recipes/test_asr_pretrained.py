@@ -29,7 +29,7 @@ transformers = pytest.importorskip("transformers")
 from tests.support.recipes.tiny_recognisers import TOKENS, save_ctc, save_whisper  # noqa: E402
 
 RATE = 16000
-PLAIN = {"val_share": 0, "speed_change": 0, "equaliser_db": 0, "noise_share": 0}
+PLAIN = {"val_share": 0, "trim_seconds": 0, "speed_change": 0, "equaliser_db": 0, "noise_share": 0}
 
 
 def tone(number, seconds=0.4):
@@ -125,7 +125,8 @@ def test_a_new_alphabet_gets_a_new_head(ctc, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", CTC_TYPES)
 def test_every_kind_of_ctc_model_trains_and_opens_again(tmp_path, model_type):
-    recipe = build(corpus(tmp_path, ["a", "bean"]), pretrained=str(save_ctc(tmp_path / "m", model_type)), val_share=0)
+    model = str(save_ctc(tmp_path / "model", model_type))
+    recipe = build(corpus(tmp_path, ["a", "bean"]), pretrained=model, val_share=0, frozen_share=0.5)
     recipe.loss(recipe.model, whole(recipe)).backward()
     moved = {name for name, p in recipe.model.named_parameters() if p.grad is not None and p.grad.isfinite().all()}
     assert any(".1." in name for name in moved) and not any("feature_" in name for name in moved)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -24,11 +25,10 @@ class Examples:
         return len(self._corpus.clips)
 
     def __getitem__(self, index: int) -> Batch:
-        family, samples, text = self._family, self._corpus.read(index), self._corpus.texts[index]
-        if self._augment:
-            changed = perturb(samples, family.sample_rate, self._options)
-            if not family.objection(self._options, text, len(changed) / family.sample_rate):
-                samples = changed
+        family, text = self._family, self._corpus.texts[index]
+        samples = self._corpus.read(index, partial(perturb, self._options) if self._augment else None)
+        if self._augment and family.objection(self._options, text, len(samples) / family.sample_rate):
+            samples = self._corpus.read(index)
         tokens, seconds = torch.tensor(family.tokens(text), dtype=torch.long), len(samples) / family.sample_rate
         return {"inputs": family.features(samples), "seconds": seconds, "tokens": tokens, "text": text}
 

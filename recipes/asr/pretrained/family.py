@@ -71,7 +71,8 @@ class Family(ABC):
         """That share of the encoder's layers, from the lowest, and all that comes before them."""
         parameters = dict(self.model.named_parameters())
         layers = {name: int(found[1]) for name in parameters if (found := _ENCODER_LAYER.search(name))}
-        frozen = round(share * (max(layers.values()) + 1))
+        if not (frozen := round(share * (max(layers.values()) + 1))):
+            return
         names = list(parameters)
         below = [name for name, layer in layers.items() if layer < frozen]
         for name in names[: names.index(next(iter(layers)))] + below:

@@ -1,4 +1,4 @@
-"""Augments a waveform: another speaker, another microphone and another room."""
+"""Augments a waveform: as if it had other boundaries, or came from another speaker, microphone or room."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ import torch
 from .pretrained_options import Options
 
 _BANDS = 8  # of the equaliser, evenly spaced in mels
-_NOISE_COLOUR_DB = 10.0
-_SIGNAL_TO_NOISE_DB = (10, 40)
+_NOISE_COLOUR_DB = 6.0
+_SIGNAL_TO_NOISE_DB = (15, 40)
+_MOST_TRIMMED = 0.15  # of the clip, at each end
 
 
-def perturb(samples: np.ndarray, rate: int, options: Options) -> np.ndarray:
+def perturb(options: Options, samples: np.ndarray, rate: int) -> np.ndarray:
     """It draws from torch's generator, which the trainer seeds for each batch."""
     random = np.random.default_rng(int(torch.randint(2**62, ())))
+    most = min(options.trim_seconds * rate, _MOST_TRIMMED * len(samples))
+    head, tail = (most * random.uniform(-1, 1, 2).clip(0)).astype(int)  # each end is spared half of the time
+    samples = samples[head : len(samples) - tail]
     if options.speed_change:  # which moves the pitch and the formants too
         samples = soxr.resample(samples, rate * (1 + options.speed_change * random.uniform(-1, 1)), rate)
     level = samples.std()

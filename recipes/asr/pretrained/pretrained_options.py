@@ -19,9 +19,10 @@ class Options(CorpusOptions):
     val_share: float = at_least(0, 0.05, below=1)
     fold_text: bool = False
     select_by: Metric = "soft_error"
-    frozen_share: float = between(0, 1, 0.5)
+    frozen_share: float = between(0, 1, 0.0)
+    trim_seconds: float = at_least(0, 0.05)
     speed_change: float = at_least(0, 0.15, below=0.5)
-    equaliser_db: float = at_least(0, 6.0, below=40)
+    equaliser_db: float = at_least(0, 4.0, below=40)
     noise_share: float = between(0, 1, 0.5)
 
     def for_reading(self) -> SpeechOptions:

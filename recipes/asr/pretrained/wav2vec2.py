@@ -30,7 +30,7 @@ _FBANK_HOP, _FBANK_WINDOW = 160, 400  # samples, of the models that take filter 
 
 class Ctc(Family):
     most_seconds = math.inf
-    learning_rate = 2e-4
+    learning_rate = 1e-4
 
     @classmethod
     def open(cls, place: str, model: Any, has_head: bool) -> Ctc:

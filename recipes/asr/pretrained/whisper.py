@@ -69,6 +69,7 @@ class Whisper(Family):
         if not getattr(generation, "alignment_heads", None):  # for word times
             layers = range(config.decoder_layers // 2, config.decoder_layers)
             generation.alignment_heads = [[n, head] for n in layers for head in range(config.decoder_attention_heads)]
+        self.model.get_parameter(_POSITIONS).requires_grad_(False)
         config.update({"apply_spec_augment": False, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0})
         return f"Its language is {self.meaning()['language'] or 'en'}, and its window {self.most_seconds} s."
 
