@@ -173,7 +173,8 @@ class Whisper(Family):
         characters, first = [], 0
         for last in range(1, len(tokens) + 1):
             if not (text := self._text(tokens[first:last])).endswith("\ufffd") or last == len(tokens):
-                times = np.linspace(ends[max(0, first - 1)], ends[last - 1], len(text) + 1).tolist()
+                shares = np.cumsum([0, *(character != " " for character in text)])  # a space takes no time
+                times = np.interp(shares, [0, max(1, shares[-1])], [ends[max(0, first - 1)], ends[last - 1]]).tolist()
                 characters += [Word(*timed) for timed in zip(text, times, times[1:])]
                 first = last
         return characters
