@@ -14,8 +14,10 @@ recipe:
   start_column: null
   end_column: null
   duration_column: null
+  speaker_column: null
   ignore_columns: null
   time_unit: null  # s, ms or samples
+  encoding: null  # such as cp1251; null: Unicode
   val_share: 0.05
   max_seconds: 30.0
   fold_text: false

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import torch
 
 from resilient import InputError
 from resilient.common.schema import finite_number, require
 
 from .dataset import Paths, SpeechDataset, load_splits
-from .decode import BadAudio, load
+from .decode import BadAudio, decode, resample
 from .speech_options import CorpusOptions, SpeechOptions
 from .text import tidy
 
@@ -32,11 +33,16 @@ class Clips:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         clip = self._clips[index]
+        return {"waveform": torch.from_numpy(self.read(index)), "text": clip.text, "speaker": clip.speaker}
+
+    def read(self, index: int, change: Callable[[np.ndarray, int], np.ndarray] | None = None) -> np.ndarray:
+        """`change` works at the clip's own rate, so that it fills no band that the corpus leaves empty."""
+        clip = self._clips[index]
         try:
-            samples = load(clip, self.sample_rate, self._max_seconds)
+            samples, rate = decode(clip, self._max_seconds)
         except BadAudio as error:
             raise BadAudio(f"{clip.name}: {error}") from None
-        return {"waveform": torch.from_numpy(samples), "text": clip.text, "speaker": clip.speaker}
+        return resample(change(samples, rate) if change else samples, rate, self.sample_rate)
 
     def sample_name(self, index: int) -> str:
         return self._clips[index].name

@@ -137,8 +137,10 @@ class Trainer:
         if not self.recipe.pretrained or self.step or self.evaluator.starting_metrics():
             return None
         with self._slowly():
-            score = self.evaluator.measure_start().means().get(self.selection.metric)
-        if score is not None:
+            scores = self.evaluator.measure_start()
+        self.interrupted = not scores.complete
+        self.progress.restart()
+        if (score := scores.means().get(self.selection.metric)) is not None:
             self.selection.scores[0] = score
         return score
 
@@ -288,6 +290,8 @@ class Trainer:
         if self.best_step == 0:
             text = f"Training never beat the starting weights on val/{self.selection.metric}, so they remain the best."
             self.engine.events.warn("no gain", f"{text} A lower learning rate or more data may help.")
+        elif self.recipe.pretrained:  # a run that was made longer may have warned before
+            self.engine.events.withdraw("no gain")
         if self.recipe.test_data is not None or self.recipe.results:
             if earlier := self.best_step not in (None, self.step):
                 contents.restore(self.engine, best)

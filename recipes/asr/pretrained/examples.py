@@ -9,20 +9,20 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ...audio.dataset import Batch
+from ...audio.waveforms import Clips
 from .family import Family
 from .perturb import perturb
 from .pretrained_options import Options
-from .waveforms import Waveforms
 
 
 class Examples:
     """Samples of {"inputs": the model's features, "seconds": float, "tokens": (tokens,), "text": str}."""
 
-    def __init__(self, corpus: Waveforms, family: Family, options: Options, augment: bool = False) -> None:
+    def __init__(self, corpus: Clips, family: Family, options: Options, augment: bool = False) -> None:
         self._corpus, self._family, self._options, self._augment = corpus, family, options, augment
 
     def __len__(self) -> int:
-        return len(self._corpus.clips)
+        return len(self._corpus)
 
     def __getitem__(self, index: int) -> Batch:
         family, text = self._family, self._corpus.texts[index]
@@ -33,7 +33,7 @@ class Examples:
         return {"inputs": family.features(samples), "seconds": seconds, "tokens": tokens, "text": text}
 
     def sample_name(self, index: int) -> str:
-        return self._corpus.clips[index].name
+        return self._corpus.sample_name(index)
 
 
 def collate(samples: Sequence[Batch]) -> Batch:

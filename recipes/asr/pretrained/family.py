@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from ...audio.dataset import Batch
+from ...audio.waveforms import Clips
 from ..spelling import Word
 from .library import quietly
 from .pretrained_options import Options
-from .waveforms import Waveforms
 
 _ENCODER_LAYER = re.compile(r"encoder\.layers?\.(\d+)\.")
 
@@ -35,7 +35,7 @@ class Family(ABC):
         """Why the model cannot learn that text from a clip of that length."""
 
     @abstractmethod
-    def fit(self, options: Options, corpus: Waveforms) -> str:
+    def fit(self, options: Options, corpus: Clips) -> str:
         """Makes the model ready for that corpus, and says how."""
 
     @abstractmethod

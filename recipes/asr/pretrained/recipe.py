@@ -14,6 +14,7 @@ from resilient import InputError, Recipe, Table
 from ...audio.dataset import Batch, Paths, load_splits
 from ...audio.decode import BadAudio
 from ...audio.text import fold, tidy
+from ...audio.waveforms import Clips
 from ..metadata import FILES, clip_lengths
 from ..scores import PREVIEWED, scores, transcripts_table
 from .examples import Examples, collate
@@ -21,7 +22,6 @@ from .family import Family
 from .library import EXAMPLES, as_files
 from .predict import load, open_named, open_recorded, predict
 from .pretrained_options import FRAME_SECONDS, Options
-from .waveforms import Waveforms
 
 
 def build(
@@ -43,9 +43,9 @@ def build(
         return family.objection(settings, text, (frames - 1) * FRAME_SECONDS)
 
     splits = load_splits(data, val_data, test_data, settings.for_reading(), normalise, objection)
-    train = Waveforms(splits.train, family.sample_rate, settings.max_seconds)
+    train = Clips(splits.train, family.sample_rate, settings.max_seconds)
     val, test = (
-        part and Examples(Waveforms(part, family.sample_rate, settings.max_seconds), family, settings)
+        part and Examples(Clips(part, family.sample_rate, settings.max_seconds), family, settings)
         for part in (splits.val, splits.test)
     )
     fitted = f"Fine-tuning a {type(family.model).__name__}. {family.fit(settings, train)}"

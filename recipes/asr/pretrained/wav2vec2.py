@@ -15,6 +15,7 @@ from resilient import InputError
 
 from ...audio.dataset import Batch
 from ...audio.layers import length_mask
+from ...audio.waveforms import Clips
 from ..ctc import ctc_loss, too_few_steps
 from ..spelling import Word, spell_greedily
 from .alphabet import fit_alphabet, letters_of
@@ -22,7 +23,6 @@ from .family import Family
 from .internals import output_length
 from .library import transformers
 from .pretrained_options import Options
-from .waveforms import Waveforms
 
 _HEAD = ("lm_head.weight", "lm_head.bias")
 _FBANK_HOP, _FBANK_WINDOW = 160, 400  # samples, of the models that take filter banks
@@ -56,7 +56,7 @@ class Ctc(Family):
     def objection(self, options: Options, text: str, seconds: float) -> str | None:
         return too_few_steps(text, self._steps(int(seconds * self.sample_rate)))
 
-    def fit(self, options: Options, corpus: Waveforms) -> str:
+    def fit(self, options: Options, corpus: Clips) -> str:
         if options.language or options.window_seconds:
             raise InputError("recipe.language and recipe.window_seconds are only for Whisper")
         model, old = self.model, self.model.lm_head

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import Counter
 from collections.abc import Mapping
@@ -14,13 +15,14 @@ from torch import Tensor, nn
 from resilient import InputError
 
 from ...audio.dataset import Batch
+from ...audio.decode import BadAudio
 from ...audio.layers import length_mask
 from ...audio.messages import warn
+from ...audio.waveforms import Clips
 from ..spelling import Word
 from .family import Family
 from .library import quietly, transformers
-from .pretrained_options import Options
-from .waveforms import Waveforms
+from .pretrained_options import FRAME_SECONDS, Options
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +36,11 @@ _RATE_BY_WIDTH = 0.015  # The rates that Whisper's authors advise fall with the 
 class Whisper(Family):
     def __init__(self, model: Any, extractor: Any, tokenizer: Any) -> None:
         super().__init__(model, extractor, tokenizer)
-        self.most_seconds = extractor.chunk_length
-        self.learning_rate = _RATE_BY_WIDTH / model.config.d_model
+        config, generation = model.config, model.generation_config
+        self.most_seconds, self.learning_rate = extractor.chunk_length, _RATE_BY_WIDTH / config.d_model
+        if not getattr(generation, "alignment_heads", None):  # for word times
+            layers = range(config.decoder_layers // 2, config.decoder_layers)
+            generation.alignment_heads = [[n, head] for n in layers for head in range(config.decoder_attention_heads)]
 
     @classmethod
     def open(cls, place: str, model: Any, has_head: bool) -> Whisper:
@@ -51,29 +56,27 @@ class Whisper(Family):
             return f"the transcript has {count} tokens, and Whisper writes at most {most}"
         return None
 
-    def fit(self, options: Options, corpus: Waveforms) -> str:
+    def fit(self, options: Options, corpus: Clips) -> str:
         config, generation = self.model.config, self.model.generation_config
         self._choose_language(options.language, corpus)
         if options.window_seconds:
             self._shorten_window(options.window_seconds)
-        elif 3 * corpus.longest_seconds < self.most_seconds:
+        elif 3 * (longest := max(corpus.lengths) * FRAME_SECONDS) < self.most_seconds:
             warn(
                 log,
-                f"Whisper pads each clip to {self.most_seconds} s, and the longest has {corpus.longest_seconds:.1f} s. "
-                f"With recipe.window_seconds={int(corpus.longest_seconds) + 1}, training is several times as quick, "
+                f"Whisper pads each clip to {self.most_seconds} s, and the longest has {longest:.1f} s. "
+                f"With recipe.window_seconds={int(longest) + 1}, training is several times as quick, "
                 "and the model then hears no more than that at once.",
             )
         # It is kept from writing some tokens, such as quotation marks, which this corpus may need.
         used = {token for text in set(corpus.texts) for token in self.tokens(text)}
         generation.suppress_tokens = [token for token in generation.suppress_tokens or () if token not in used] or None
-        if not getattr(generation, "alignment_heads", None):  # for word times
-            layers = range(config.decoder_layers // 2, config.decoder_layers)
-            generation.alignment_heads = [[n, head] for n in layers for head in range(config.decoder_attention_heads)]
+        generation.forced_decoder_ids = None  # an older way to give the prompt
         self.model.get_parameter(_POSITIONS).requires_grad_(False)
         config.update({"apply_spec_augment": False, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0})
         return f"Its language is {self.meaning()['language'] or 'en'}, and its window {self.most_seconds} s."
 
-    def _choose_language(self, language: str | None, corpus: Waveforms) -> None:
+    def _choose_language(self, language: str | None, corpus: Clips) -> None:
         generation = self.model.generation_config
         known = getattr(generation, "lang_to_id", None) if getattr(generation, "is_multilingual", True) else None
         codes = {token.strip("<|>"): number for token, number in (known or {}).items()}
@@ -81,17 +84,19 @@ class Whisper(Family):
             raise InputError(f"recipe.language={language} is none of this model's: {', '.join(choices)}")
         if not codes:
             return
-        if not (language := language or getattr(generation, "language", None)) or language not in codes:
+        language = language or getattr(generation, "language", None)
+        if language not in codes:
             language = self._detect_language(corpus, codes)
             warn(log, f"Whisper takes the corpus's language to be {language}. If it is not, set recipe.language.")
-        generation.update(language=language, task="transcribe", allow_custom_entries=True)
+        generation.language, generation.task = language, "transcribe"
         self.tokenizer.init_kwargs.update(language=language, task="transcribe")
 
-    def _detect_language(self, corpus: Waveforms, codes: Mapping[str, int]) -> str:
+    def _detect_language(self, corpus: Clips, codes: Mapping[str, int]) -> str:
         """The model's own vote, on long clips."""
         votes: Counter[int] = Counter()
-        for samples in corpus.longest(_CLIPS_FOR_LANGUAGE):
-            votes.update(self.model.detect_language(self.features(samples)[None]).tolist())
+        for index in np.argsort(corpus.lengths, kind="stable")[-_CLIPS_FOR_LANGUAGE:]:
+            with contextlib.suppress(BadAudio):
+                votes.update(self.model.detect_language(self.features(corpus.read(index))[None]).tolist())
         return max(codes, key=lambda code: votes[codes[code]])
 
     def _shorten_window(self, seconds: int) -> None:

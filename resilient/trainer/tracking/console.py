@@ -55,6 +55,11 @@ class Progress:
         self._logged = shown and not sys.stderr.isatty()
         self._bar = tqdm(initial=step, total=total, unit="step", disable=not shown or self._logged, dynamic_ncols=True)
 
+    def restart(self) -> None:
+        """The time so far went into no step."""
+        self._started = self._printed = time.monotonic()
+        self._bar.reset()
+
     def show(self, step: int, loss: float | None) -> None:
         self._step, self._loss = step, self._loss if loss is None else f"loss={loss:.4g}"
         if not self._bar.disable:
