@@ -132,17 +132,17 @@ class Trainer:
                 self.timeline.end("checkpoints")
             return "stopped", str(stop)
 
-    def _score_the_start(self) -> float | None:
-        """Of a pretrained model, unless the checkpoint that the run resumes from has it."""
+    def _score_the_start(self) -> bool:
+        """Of a pretrained model, unless the checkpoint that the run resumes from has its scores; whether it did."""
         if not self.recipe.pretrained or self.step or self.evaluator.starting_metrics():
-            return None
+            return False
         with self._slowly():
             scores = self.evaluator.measure_start()
         self.interrupted = not scores.complete
         self.progress.restart()
         if (score := scores.means().get(self.selection.metric)) is not None:
             self.selection.scores[0] = score
-        return score
+        return scores.complete
 
     def _must_leave(self) -> bool:
         """On this rank. A time limit ends a run as a signal does."""

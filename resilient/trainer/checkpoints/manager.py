@@ -187,10 +187,10 @@ class CheckpointManager:
                     if digest and not frozen.find(digest, [folder.resolve().parent, self.folder]):
                         frozen.write(tensors, self.folder, only_as=digest)
 
-    def begin(self, score: float | None) -> None:
+    def begin(self, newly_scored: bool) -> None:
         """Make the starting state the first one to go back to, in memory and on disk."""
         self.engine.start(self._trusted)
-        if not self._saved or score is not None:
+        if not self._saved or newly_scored:
             self.save(self._selection.scores.get(self._started_at), now=True, trusted=self._trusted)
 
     def save(self, score: float | None = None, now: bool = False, trusted: bool = False) -> Checkpoint | None:

@@ -10,6 +10,8 @@ SHORT = ("runner.max_train_steps=12", "runner.validation_steps=4", "runner.check
 
 def test_the_starting_scores_outlast_a_rollback_and_a_resume(tmp_path):
     run = Run(tmp_path / "run", RECIPE, *SHORT, "+faults.wrecked_update=[0.2]", "runner.keep_checkpoints=9")
+    run.train("runner.time_limit_s=0.001", code=124)  # which cuts the first validation short
+    assert run.summary["step"] == 0 and not run.summary["metrics"]
     output = run.train()
     assert "rollback" in run.actions() and "at the start:  val/loss 1, test/loss 9" in output
     assert not any(name.startswith("ema/") for name in load_file(run.folder / "checkpoint-0/state.safetensors"))
