@@ -93,7 +93,8 @@ def build_optimizer(node: Mapping[str, Any], parameters: list[Any], rate: float)
     return kind(parameters, lr=rate, **options)
 
 
-def check_optimizer(node: Mapping[str, Any], rate: float) -> None:
+def check_optimizer(node: Mapping[str, Any], rate: float | None) -> None:
+    """Without a `rate`, the recipe will give one."""
     if "lr" in node:
         raise InputError("optimizer.lr is not used; set runner.learning_rate")
     kind = locate(node.get("_target_"), "optimizer._target_")
@@ -103,7 +104,7 @@ def check_optimizer(node: Mapping[str, Any], rate: float) -> None:
     if str(node["_target_"]).startswith("torch.optim."):
         try:
             # Optimizer.__init__ would import torch._dynamo, which takes seconds; the checks come before it.
-            build_optimizer(node, [], rate)
+            build_optimizer(node, [], rate or 1.0)
         except (ValueError, TypeError, IndexError) as error:
             if not torch_errors.is_empty_parameter_list(error):
                 raise InputError(f"optimizer: {error}") from error

@@ -71,7 +71,7 @@ def plan(settings: Settings, folder: Path, started: float | None = None) -> Job:
     device, warning = devices.choose_device(runner, ranks, machine)
     bf16 = device != "cuda" or machine.has_bf16(ranks)
     precision.resolve(settings.precision, device, bf16 and settings.recovery.allow_bf16)
-    factory.check_optimizer(settings.optimizer, runner.learning_rate or 1.0)
+    factory.check_optimizer(settings.optimizer, runner.learning_rate)
     scheduler = runner.lr_scheduler
     if isinstance(scheduler, dict):
         factory.check_scheduler(scheduler)
