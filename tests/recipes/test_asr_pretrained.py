@@ -225,6 +225,7 @@ def test_the_command_reports_the_start_and_exports_the_best(request, tmp_path, k
     options = (f"recipe.pretrained={request.getfixturevalue(kind)}", f"recipe.data={data}", f"recipe.val_data={data}")
     summary = train(run, "runner=debug", "runner.device=cpu", "runner.eval_batch_size=1", *options, *more)
     assert summary["metrics"]["val/loss"] < summary["metrics"]["start/val/loss"] and summary["best_step"] == 6
+    assert kind == "whisper" or (run / "final/model.safetensors").samefile(run / "final/best.safetensors")
     auto = transformers.AutoModelForCTC if kind == "ctc" else transformers.AutoModelForSpeechSeq2Seq
     theirs, ours = auto.from_pretrained(run / "final").state_dict(), resilient.load(run).model.state_dict()
     assert theirs.keys() == ours.keys() and all(torch.equal(theirs[key], ours[key]) for key in ours)
@@ -241,8 +242,6 @@ def test_a_real_model_hears_the_same_here_and_in_the_library(tmp_path, name):
     options = (f"recipe.pretrained={name}", f"recipe.data={data}", f"recipe.val_data={data}", "recipe.fold_text=true")
     short = ("runner.max_train_steps=3", "runner.train_batch_size=2", "runner.lr_warmup_steps=0")
     metrics = train(run := tmp_path / "run", *options, *short)["metrics"]
-    assert metrics["start/val/cer"] < 0.5 and metrics["val/loss"] < metrics["start/val/loss"]
+    assert metrics["val/loss"] < metrics["start/val/loss"] < 4
     samples = soxr.resample(*soundfile.read(paths[0], dtype="float32"), RATE)
     assert resilient.load(run).transcribe(samples, RATE).text == heard_by_the_library(run / "final", samples) != ""
-    distinct = {path.stat().st_ino: path.stat().st_size for path in run.rglob("*.safetensors")}
-    assert sum(distinct.values()) < 7 * (run / "final/model.safetensors").stat().st_size

@@ -82,4 +82,5 @@ class Family(ABC):
         with quietly():
             for part in self.parts():
                 part.save_pretrained(folder)
-            self.model.save_pretrained(folder, state_dict=weights)
+            # Under the model's own keys, so that one file serves the library and us.
+            self.model.save_pretrained(folder, state_dict=weights, save_original_format=False)
