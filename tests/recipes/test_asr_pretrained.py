@@ -107,6 +107,8 @@ def test_known_letters_keep_their_outputs_in_the_case_of_the_corpus(ctc, tmp_pat
     recipe = build(corpus(tmp_path, ["bean", "Zoé"]), pretrained=ctc, **PLAIN)
     assert recipe.metadata["writes"] == ["", "", "", "", " ", *"etaonb'Zé"]
     assert torch.equal(recipe.model.lm_head.weight[: len(TOKENS)], old)
+    recipe.loss(recipe.model, whole(recipe)).backward()
+    assert all(p.grad is not None for p in recipe.model.parameters() if p.requires_grad)
     assert recipe.model(whole(recipe)["inputs"]).logits.argmax(2).max() < len(TOKENS)
 
     again = build(corpus(tmp_path, ["beat!"]), previous=recipe.metadata, **PLAIN)

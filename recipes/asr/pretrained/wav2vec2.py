@@ -66,6 +66,8 @@ class Ctc(Family):
         ids = {f"{kind}_token_id": getattr(self.tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
         # The model's own masks are 10 steps long, and at least two: more than a short clip has.
         model.config.update({**ids, "vocab_size": len(self.tokenizer), "apply_spec_augment": False, "layerdrop": 0.0})
+        if hasattr(model.base_model, "masked_spec_embed"):
+            model.base_model.masked_spec_embed.requires_grad_(False)
         if hasattr(model, "freeze_feature_encoder"):
             model.freeze_feature_encoder()
         if not self._kept:
