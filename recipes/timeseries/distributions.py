@@ -16,7 +16,13 @@ NARROW_WIDTH = 1e-3
 # A gradient grows as 1 / width, and with the degrees of freedom for an outlier, so both are bounded.
 MIN_WIDTH = 0.02
 MAX_DEGREES = 30.0
+# Past this many nats, a value's loss grows as a logarithm, so that an outlier cannot dominate the gradient.
+SURPRISE = 10.0
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+def _tempered(nats: Tensor) -> Tensor:
+    return nats.clamp_max(SURPRISE) + SURPRISE * (nats.clamp_min(SURPRISE) / SURPRISE).log()
 
 
 class Mixture(NamedTuple):
@@ -82,6 +88,9 @@ class Mixture(NamedTuple):
         parts = [student, narrow, binomial.masked_fill(outside, -math.inf), log_normal.masked_fill(outside, -math.inf)]
         return (torch.stack(parts) + self.log_weights.movedim(-1, 0)[..., None]).logsumexp(0)
 
+    def loss(self, x: Tensor) -> Tensor:
+        return _tempered(-self.log_density(x))
+
     def quantiles(self, levels: Tensor) -> Tensor:
         """Quantiles (batch, horizon, levels), by integrating the density between knots that follow each part.
 
@@ -121,6 +130,37 @@ class Laplace(NamedTuple):
         """The log-density at `x` (batch, horizon, points), in the same shape."""
         return -(x - self.centre).abs() / self.width - torch.log(2 * self.width)
 
+    def loss(self, x: Tensor) -> Tensor:
+        return _tempered(-self.log_density(x))
+
     def quantiles(self, levels: Tensor) -> Tensor:
         """Quantiles (batch, horizon, levels)."""
         return self.centre - self.width * torch.sign(levels - 0.5) * torch.log1p(-2 * (levels - 0.5).abs())
+
+
+class Quantiles(NamedTuple):
+    """A model's `values` (batch, horizon, levels) at its own rising `levels`, of which there are at least two."""
+
+    values: Tensor
+    levels: Tensor
+
+    def loss(self, x: Tensor) -> Tensor:
+        """Twice the mean pinball loss at `x` (batch, horizon, 1), on a scale that compresses outliers.
+
+        A rising function maps quantiles to quantiles, so the true ones still have the least loss.
+        """
+        misses = x.asinh() - self.values.asinh()
+        return 2 * (misses * (self.levels - (misses < 0).float())).mean(-1, keepdim=True)
+
+    def quantiles(self, levels: Tensor) -> Tensor:
+        """Quantiles (batch, horizon, levels). Between and beyond the model's own, they run as a Normal's do.
+
+        Where the model's own cross, the one that is nearer to the median holds.
+        """
+        known, wanted = torch.special.ndtri(self.levels), torch.special.ndtri(levels)
+        middle = int(known.abs().argmin())
+        lower = self.values[..., : middle + 1].flip(-1).cummin(-1).values.flip(-1)
+        ordered = torch.cat([lower[..., :-1], self.values[..., middle:].cummax(-1).values], -1)
+        above = torch.searchsorted(known, wanted).clamp(1, len(known) - 1)
+        share = (wanted - known[above - 1]) / (known[above] - known[above - 1])
+        return torch.lerp(ordered[..., above - 1], ordered[..., above], share)

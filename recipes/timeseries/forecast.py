@@ -17,16 +17,16 @@ from torch.utils.data import default_collate
 from resilient import InputError
 from resilient.common.schema import WHOLE, Kind, require, unknown
 
+from . import chronos
 from .covariates import Covariates, clock_of
-from .model import Forecaster, forecast_batch
+from .model import Forecaster, ForecastFunction, forecast_batch, forecast_on_device
 from .readers import ReadOptions, read_frame, read_series
 from .readers.read_options import LAYOUT
 from .series import Collection, Frequency, Series
-from .windows import inputs_at
+from .windows import inputs_at, windows_per_batch
 
 log = logging.getLogger(__name__)
 
-POINTS_PER_BATCH = 4096
 DEFAULT_LEVELS = (0.05, 0.1, 0.25, 0.75, 0.9, 0.95)
 _READING = [key for key in ReadOptions.__dataclass_fields__ if not key.endswith(("_covariates", "categories"))]
 
@@ -36,9 +36,17 @@ class TrainedForecaster:
 
     def __init__(self, weights: Mapping[str, torch.Tensor], metadata: Mapping[str, Any]) -> None:
         self._metadata, self._covariates = metadata, Covariates.of_run(metadata)
+        sizes = metadata["window" if "chronos" in metadata else "model"]
+        self._context, self._horizon = sizes["context"], sizes["horizon"]
+        self._forecast: ForecastFunction
         with torch.random.fork_rng([]):  # The caller's random numbers are not ours to use up.
-            self.model = Forecaster(**metadata["model"], covariates=self._covariates).eval()
-        self.model.load_state_dict(weights)
+            if "chronos" in metadata:
+                self.model = chronos.assemble(metadata["chronos"], weights)
+                self._forecast = chronos.forecast_function(metadata["chronos"], self._horizon)
+            else:
+                self.model, self._forecast = Forecaster(**sizes, covariates=self._covariates), forecast_batch
+                self.model.load_state_dict(weights)
+        self.model.eval()
 
     def forecast(
         self, data: Any, horizon: int | None = None, quantiles: Sequence[float] = DEFAULT_LEVELS, **reading: Any
@@ -60,21 +68,21 @@ class TrainedForecaster:
 
     def _table(self, data: Any, horizon: Any, quantiles: Any, reading: dict[str, Any]) -> tuple[pd.DataFrame, Series]:
         """The forecasts, with their times as text, and one of the series that were read."""
-        model, levels = self.model, _levels(quantiles)
-        horizon = model.horizon if horizon is None else horizon
-        wanted = f"from 1 to {model.horizon}, the run's recipe.horizon"
-        require(horizon, Kind(wanted, lambda steps: WHOLE.fits(steps) and 1 <= steps <= model.horizon), "horizon")
+        context, longest, levels = self._context, self._horizon, _levels(quantiles)
+        horizon = longest if horizon is None else horizon
+        wanted = f"from 1 to {longest}, the run's recipe.horizon"
+        require(horizon, Kind(wanted, lambda steps: WHOLE.fits(steps) and 1 <= steps <= longest), "horizon")
         horizon, found = int(horizon), self._read(data, reading)
         for name, reason in found.left_out:
             log.warning("%s: %s", name, reason)
-        series = self._covariates.with_future(found.series, horizon, model.horizon)
+        series = self._covariates.with_future(found.series, horizon, longest)
 
-        size, device, pieces = max(1, POINTS_PER_BATCH // model.horizon), next(model.parameters()).device, []
+        size, pieces = windows_per_batch(context, longest, self._covariates), []
         for first in range(0, len(series), size):
             some = series[first : first + size]
-            windows = [inputs_at(one, len(one.values), model.context, model.horizon, self._covariates) for one in some]
+            windows = [inputs_at(one, len(one.values), context, longest, self._covariates) for one in some]
             with torch.no_grad():
-                forecast = forecast_batch(model, default_collate(windows), device)
+                forecast = forecast_on_device(self._forecast, self.model, default_collate(windows))
             pieces.append(forecast.quantiles([0.5, *levels])[:, :horizon].flatten(0, 1).cpu().numpy())
         table = pd.DataFrame(np.concatenate(pieces), columns=["median", *(f"q{level:g}" for level in levels)])
         table.insert(0, "series", pd.Series([one.name for one in series for _ in range(horizon)], dtype=object))

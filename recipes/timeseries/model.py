@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .covariates import Covariates
-from .distributions import Laplace, Mixture
+from .distributions import Laplace, Mixture, Quantiles
 
 HEAD_OUTPUTS = {"mixture": 12, "point": 2}
 HEAD_WIDTH = 16
 STEP_WIDTH = 32
 # After a flat context, any change at all is millions of deviations away. The loss sees it at this distance.
 MAX_DEVIATIONS = 1e3
-# Past this many nats, a value's loss grows as a logarithm, so that an outlier cannot dominate the gradient.
-SURPRISE = 10.0
 
 
 def context_statistics(values: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,23 +48,24 @@ def _most_frequent(values: Tensor, observed: Tensor) -> Tensor:
 class Forecast(NamedTuple):
     """A distribution over standardised values, with the `mean` and `scale` (batch, 1) that lead back to the data's."""
 
-    distribution: Mixture | Laplace
+    distribution: Mixture | Laplace | Quantiles
     mean: Tensor
     scale: Tensor
 
-    def negative_log_likelihood(self, target: Tensor, observed: Tensor) -> Tensor:
+    def loss(self, target: Tensor, observed: Tensor) -> Tensor:
         """Each sample's mean (batch,) over its observed `target` (batch, horizon); 0 where there is none."""
         missing = ~(observed & target.isfinite())
         standard = ((target.float() - self.mean) / self.scale).masked_fill(missing, 0.0)
-        log_density = self.distribution.log_density(standard.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)[..., None])
-        nats = -log_density[..., 0].masked_fill(missing, 0.0)
-        tempered = nats.clamp_max(SURPRISE) + SURPRISE * (nats.clamp_min(SURPRISE) / SURPRISE).log()
-        return tempered.sum(-1) / (~missing).sum(-1).clamp_min(1)
+        losses = self.distribution.loss(standard.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)[..., None])
+        return losses[..., 0].masked_fill(missing, 0.0).sum(-1) / (~missing).sum(-1).clamp_min(1)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """Quantiles (batch, horizon, levels) in the data's units."""
         standard = self.distribution.quantiles(self.mean.new_tensor(levels))
         return self.mean[..., None] + self.scale[..., None] * standard
+
+
+ForecastFunction = Callable[[nn.Module, Mapping[str, Tensor]], Forecast]  # Runs a model on a batch of windows.
 
 
 class Block(nn.Module):
@@ -208,8 +207,13 @@ class Forecaster(nn.Module):
         return Forecast(Mixture.from_outputs(outputs, _most_frequent(standard, observed)), mean, scale)
 
 
-def forecast_batch(model: nn.Module, batch: Mapping[str, Tensor], device: torch.device | None = None) -> Forecast:
+def forecast_batch(model: nn.Module, batch: Mapping[str, Tensor]) -> Forecast:
     """Run the model, which may be wrapped, on a batch of windows."""
     keys = ("context", "context_observed", "covariates", "covariates_observed", "calendar")
-    forecast: Forecast = model(*(batch[key].to(device) for key in keys if key in batch))
+    forecast: Forecast = model(*(batch[key] for key in keys if key in batch))
     return forecast
+
+
+def forecast_on_device(forecast: ForecastFunction, model: nn.Module, batch: Mapping[str, Tensor]) -> Forecast:
+    device = next(model.parameters()).device
+    return forecast(model, {key: tensor.to(device) for key, tensor in batch.items()})

@@ -6,24 +6,25 @@ import io
 import warnings
 
 import numpy as np
+from torch import nn
 from torch.utils.data import default_collate
 
 from resilient import Image
 
-from .model import Forecaster, forecast_batch
+from .model import ForecastFunction, forecast_on_device
 from .windows import ScoredWindows
 
 PANELS = 6
 
 
-def preview(model: Forecaster, windows: ScoredWindows) -> dict[str, Image]:
+def preview(model: nn.Module, forecast: ForecastFunction, windows: ScoredWindows) -> dict[str, Image]:
     """The same few windows every time, spread evenly over the set."""
     from matplotlib.figure import Figure
 
     indices = np.unique(np.linspace(0, len(windows) - 1, PANELS).astype(int)).tolist()
     batch = default_collate([windows[index] for index in indices])
-    forecast = forecast_batch(model, batch, next(model.parameters()).device)
-    quantiles = forecast.quantiles([0.05, 0.25, 0.5, 0.75, 0.95]).detach().cpu().numpy()
+    made = forecast_on_device(forecast, model, batch)
+    quantiles = made.quantiles([0.05, 0.25, 0.5, 0.75, 0.95]).detach().cpu().numpy()
     past, future = np.arange(-min(windows.context, 3 * windows.horizon + 24), 0), np.arange(windows.horizon)
     context, target = (np.where(batch[f"{key}_observed"], batch[key], np.nan) for key in ("context", "target"))
 

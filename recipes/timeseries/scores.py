@@ -7,26 +7,26 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor, nn
 
-from .model import Forecast, forecast_batch
+from .model import Forecast, ForecastFunction
 
 # The midpoints of 25 equal bins of probability. Twice the mean pinball loss over them is the CRPS by the midpoint rule.
 LEVELS = [(n + 0.5) / 25 for n in range(25)]
 
 
-def loss(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+def loss(model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFunction) -> tuple[Tensor, Tensor]:
     """The total and the count, so that a window with no observed target does not dilute the mean."""
-    forecast, observed = forecast_batch(model, batch), batch["target_observed"]
+    observed = batch["target_observed"]
     count = (observed & batch["target"].isfinite()).any(1).sum()
-    return forecast.negative_log_likelihood(batch["target"], observed).sum(), count
+    return forecast(model, batch).loss(batch["target"], observed).sum(), count
 
 
-def evaluate(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, float | tuple[float, int]]:
-    forecast = forecast_batch(model, batch)
-    likelihood = forecast.negative_log_likelihood(batch["target"], batch["target_observed"])
-    errors = {
-        name: (totals.sum(), int(counts.sum())) for name, (totals, counts) in window_errors(forecast, batch).items()
-    }
-    return {"loss": likelihood.mean().item(), **errors}
+def evaluate(
+    model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFunction
+) -> dict[str, float | tuple[float, int]]:
+    made = forecast(model, batch)
+    losses = made.loss(batch["target"], batch["target_observed"])
+    errors = {name: (totals.sum(), int(counts.sum())) for name, (totals, counts) in window_errors(made, batch).items()}
+    return {"loss": losses.mean().item(), **errors}
 
 
 def window_errors(forecast: Forecast, batch: Mapping[str, Tensor]) -> dict[str, tuple[np.ndarray, np.ndarray]]:

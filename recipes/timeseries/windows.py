@@ -12,6 +12,9 @@ from torch import Tensor
 from .covariates import Covariates
 from .series import Series
 
+TARGETS_PER_BATCH = 4096
+INPUTS_PER_BATCH = 2**18
+
 
 class Part(NamedTuple):
     """Targets come from `series.values[begin:end]`. Contexts may reach back before `begin`."""
@@ -27,6 +30,12 @@ def inputs_at(series: Series, cut: int, context: int, horizon: int, covariates: 
     window[max(context - cut, 0) :] = series.values[max(cut - context, 0) : cut]
     others = covariates.window(series, cut, context, horizon)
     return _masked("context", window) | {key: torch.from_numpy(array) for key, array in others.items()}
+
+
+def windows_per_batch(context: int, horizon: int, covariates: Covariates) -> int:
+    """How many to forecast at once, outside the trainer's loop."""
+    inputs = (context + horizon) * (1 + len(covariates.inputs))
+    return max(1, min(TARGETS_PER_BATCH // horizon, INPUTS_PER_BATCH // inputs))
 
 
 def _masked(key: str, window: np.ndarray) -> dict[str, Tensor]:

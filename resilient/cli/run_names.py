@@ -29,7 +29,7 @@ RUNS = Path("runs")
 SHIPPED_CONFIGS = frozenset({
     "config",
     "exp/asr", "exp/asr_digits", "exp/asr_librispeech", "exp/etth1", "exp/timeseries", "exp/tts", "exp/tts_digits",
-    "exp/asr_pretrained", "exp/tts_ljspeech", "exp/tts_sentences",
+    "exp/asr_pretrained", "exp/timeseries_pretrained", "exp/tts_ljspeech", "exp/tts_sentences",
     "faults/demo", "faults/drill", "faults/none",
     "runner/1gpu", "runner/2cpus", "runner/2gpus", "runner/4gpus", "runner/8gpus", "runner/debug", "runner/default",
 })  # fmt: skip
