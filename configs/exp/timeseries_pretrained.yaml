@@ -38,9 +38,9 @@ recipe:
 
 runner:
   max_train_steps: 500
-  train_batch_size: 32
+  train_batch_size: 16
   eval_batch_size: 32
-  learning_rate: 1.0e-4
+  learning_rate: 3.0e-5
   lr_scheduler: cosine
   lr_warmup_steps: 20
   validation_steps: 100

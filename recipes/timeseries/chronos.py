@@ -110,11 +110,10 @@ def _fetch(name: str, file: str) -> Path:
 
 
 def read_config(name: str) -> dict[str, Any]:
+    path = _fetch(name, "config.json")
     try:
-        config = parse_json(_fetch(name, "config.json").read_bytes())
+        config = parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
         raise InputError(f"recipe.pretrained={name}: its config.json cannot be read ({error})") from None
     if problem := mismatch(config, config_form, "config.json"):
         raise InputError(f"recipe.pretrained={name} is no Chronos-Bolt or Chronos-2 model, {EXAMPLES}: {problem}")

@@ -40,13 +40,16 @@ def borders(data: Path) -> list[int]:
     return [int(hours[len(table) * tenths // 10 - 1]) + 1 for tenths in (8, 9, 10)]
 
 
-def train(data: Path, folder: Path, options: list[str]) -> dict[str, float]:
+def protocol(data: Path) -> list[str]:
+    path = json.dumps(str(data.resolve()))
+    return [f"recipe.data={path}", "recipe.value_columns=cnt", "recipe.horizon=24", f"recipe.split={borders(data)}"]
+
+
+def train(folder: Path, options: list[str]) -> dict[str, float]:
     summary = folder / "summary.json"
     if not summary.exists() or json.loads(summary.read_text())["status"] != "finished":
-        command = [sys.executable, "-m", "resilient.train", "+exp=timeseries", "wandb.mode=disabled"]
-        command += [f"recipe.data={json.dumps(str(data))}", f"run_dir={json.dumps(str(folder))}"]
-        command += ["recipe.value_columns=cnt", "recipe.horizon=24", "recipe.stride=1"]
-        subprocess.run([*command, f"recipe.split={borders(data)}", *options], check=True, stdout=sys.stderr)
+        command = [sys.executable, "-m", "resilient.train", "wandb.mode=disabled", f"run_dir={json.dumps(str(folder))}"]
+        subprocess.run([*command, *options], check=True, stdout=sys.stderr)
     metrics: dict[str, float] = json.loads(summary.read_text())["metrics"]
     return metrics
 
@@ -59,11 +62,12 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=list(ARMS)[1:], default=list(ARMS)[1:])
     arguments = parser.parse_args()
 
+    common = ["+exp=timeseries", *protocol(arguments.data), "recipe.stride=1"]
     errors: dict[str, list[float]] = {}
     print(f"{'covariates':<15}{'seed':>5}{'MAE':>8}{'CRPS':>8}{'naive MAE':>11}")
     for seed in arguments.seeds:
         for arm in ["none", *arguments.arms]:
-            scores = train(arguments.data, arguments.out / f"{arm}-{seed}", [f"seed={seed}", *ARMS[arm]])
+            scores = train(arguments.out / f"{arm}-{seed}", [*common, f"seed={seed}", *ARMS[arm]])
             errors.setdefault(arm, []).append(scores["test/mae"])
             numbers = f"{scores['test/mae']:>8.2f}{scores['test/crps']:>8.2f}{scores['test/naive_mae']:>11.2f}"
             print(f"{arm:<15}{seed:>5}{numbers}", flush=True)
