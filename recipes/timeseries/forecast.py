@@ -19,9 +19,9 @@ from resilient.common.schema import WHOLE, Kind, require, unknown
 
 from . import chronos
 from .covariates import Covariates, clock_of
+from .layout import read_as_in_training
 from .model import Forecaster, ForecastFunction, forecast_batch, forecast_on_device
 from .readers import ReadOptions, read_frame, read_series
-from .readers.read_options import LAYOUT
 from .series import Collection, Frequency, Series
 from .windows import inputs_at, windows_per_batch
 
@@ -90,20 +90,12 @@ class TrainedForecaster:
         return table, series[0]
 
     def _read(self, data: Any, options: dict[str, Any]) -> Collection:
-        """Read as in training, unless the data is laid out differently."""
         if odd := sorted(set(options) - set(_READING)):
             raise unknown("option", odd[0], ["horizon", "quantiles", *_READING])
-        inherited, trained = self._metadata["reading"], Frequency(*self._metadata["frequency"])
+        trained = Frequency(*self._metadata["frequency"])
         expected = None if trained.unit == "step" else trained
         source, read, implied = _reader(data)
-        options = implied | options
-        try:
-            found = read(ReadOptions(**inherited | options), expected)
-        except InputError as error:
-            try:
-                found = read(ReadOptions(**{k: v for k, v in inherited.items() if k not in LAYOUT} | options), expected)
-            except InputError:
-                raise error from None
+        found = read_as_in_training(lambda reading: read(reading, expected), source, self._metadata, implied | options)
 
         frequency, clock = found.series[0].frequency, self._metadata.get("clock")
         if frequency.unit == "step" and self._covariates.calendar:

@@ -33,6 +33,8 @@ def check(metadata: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
         raise InputError("its reading options are not those of this recipe")
     if mismatch(reading.get("categories") or {}, _NAMES):
         raise InputError("its categories are not lists of names")
+    if mismatch(metadata.get("columns") or {}, _NAMES):
+        raise InputError("its columns are not lists of names")
     options = ReadOptions(**reading)
     if any(
         (reading.get(key) or []) != (getattr(options, key) or []) for key in ("known_covariates", "past_covariates")

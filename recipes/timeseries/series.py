@@ -165,6 +165,7 @@ def to_wall_clock(instants: np.ndarray, zone: str) -> np.ndarray:
 class Collection:
     """What a file holds: series of one frequency, what was refused, and the horizon and season if it states them.
 
+    `id_columns` and `value_columns` are those of a table with a row for each time.
     `unused` names the columns of a table that were given no role, and `categories` are those of its text covariates.
     `notes` say how the file was read.
     """
@@ -173,6 +174,8 @@ class Collection:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     horizon: int | None = None
     season: int | None = None
+    id_columns: list[str] = field(default_factory=list)
+    value_columns: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     categories: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

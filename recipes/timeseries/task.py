@@ -18,6 +18,7 @@ from . import overview, scores
 from .backtest import backtest
 from .covariates import Covariates, choose_calendar, clock_of
 from .forecast import load, predict
+from .layout import columns_of
 from .model import ForecastFunction
 from .plots import preview
 from .readers import ReadOptions, read_series, tourism_monthly
@@ -112,6 +113,7 @@ class Task:
         self._select_by = scoring.select_by
         self._metadata = {
             "reading": asdict(reading),
+            "columns": columns_of(found),
             "frequency": [frequency.unit, frequency.count],
             "window": dict(window),
             "covariates": asdict(covariates),

@@ -189,6 +189,65 @@ def test_a_forecast_reads_as_in_training_unless_the_layout_differs(tmp_path):
     assert forecast(recipe, table(tmp_path / "b.csv", {"b": [1, 2]}))["timestamp"][0] == "2020-01-03"
 
 
+def stores(*names):
+    days, rng = pd.date_range("2024-01-01", periods=40), np.random.default_rng(0)
+    frame = pd.DataFrame({"store": np.repeat(names, 40), "date": np.tile(days, len(names))})
+    return frame.assign(y=rng.normal(50, 5, len(frame)), visits=rng.normal(500, 50, len(frame)))
+
+
+def forecaster_of(frame, tmp_path, **options):
+    frame.to_csv(tmp_path / "trained.csv", index=False)
+    recipe = build(data=tmp_path / "trained.csv", **TINY, **options)
+    return recipe.load(recipe.model.state_dict(), json.loads(json.dumps(recipe.metadata)))
+
+
+@pytest.mark.parametrize("names", [("Oslo", "Bergen", "Bodø"), (7, 12, 31)])
+def test_one_store_of_many_keeps_its_name(tmp_path, names):
+    frame = stores(*names).rename(columns={"y": "sales"}).drop(columns="visits")
+    model = forecaster_of(frame, tmp_path)
+    alone, together = model.forecast(frame[frame["store"] == names[1]]), model.forecast(frame)
+    assert set(alone["series"]) == {str(names[1])}
+    np.testing.assert_allclose(alone["median"], together["median"][together["series"] == str(names[1])], rtol=1e-5)
+    assert set(model.forecast(frame.head(40).drop(columns="store"))["series"]) == {"sales"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        (["date", "sales", "visits"], {"value_columns": "sales"}),
+        (["date", "y", "visits"], {}),
+        (["store", "date", "sales"], {}),
+    ],
+    ids=["named", "picked by its name", "long table"],
+)
+def test_a_table_without_the_trained_column_is_refused(tmp_path, columns, options):
+    target = "y" if "y" in columns else "sales"
+    frame = stores(*"ab"[: 1 + ("store" in columns)]).rename(columns={"y": target})
+    model = forecaster_of(frame[columns], tmp_path, **options)
+    with pytest.raises(InputError, match=f"no column '{target}', which the run was trained on"):
+        model.forecast(frame.drop(columns=[target] if "store" in columns else [target, "store"]))
+    assert len(model.forecast(frame.drop(columns=target), value_columns="visits"))
+
+
+def test_a_table_of_covariates_alone_is_refused_by_the_name_of_the_target(tmp_path):
+    frame = stores("a").rename(columns={"y": "sales"}).drop(columns="store")
+    with pytest.raises(InputError, match="no column 'sales'"):
+        forecaster_of(frame, tmp_path, past_covariates="visits").forecast(frame.drop(columns="sales"))
+
+
+def test_other_columns_of_a_wide_table_are_other_series(trained, tmp_path):
+    rows = forecast(trained, table(tmp_path / "new.csv", {"big": [1, 2], "new": [3, 4]}, freq="MS"), horizon=1)
+    assert rows["series"].tolist() == ["big", "new"]
+
+
+def test_only_a_model_that_loses_to_seasonal_naive_gets_a_warning(trained, tmp_path, caplog):
+    untrained = build(data=table(tmp_path / "a.csv", monthly_sales(120, noise=0.5), freq="MS"), **TINY)
+    for recipe, loses in [(trained, False), (untrained, True)]:
+        with torch.no_grad():
+            recipe.results(recipe.model.eval())
+        assert ("loses to the seasonal naive forecast" in caplog.text) == loses
+
+
 @pytest.mark.parametrize("options", [{"horizon": 13}, {"quantiles": [50]}, {"colour": "red"}], ids=str)
 def test_a_bad_forecast_option_is_named(trained, tmp_path, options):
     with pytest.raises(InputError, match=next(iter(options))):

@@ -86,7 +86,8 @@ def _down(
     if count > 1:
         raise InputError(f"{cells.path} has {count} columns named {name!r}. Give each its own name.")
     groups, names = group_rows(cells, ids, times.values)
-    labels = [""] if ids and len(chosen) == 1 else [column.name for column in chosen]
+    found.id_columns, found.value_columns = [column.name for column in ids], [column.name for column in chosen]
+    labels = [""] if ids and len(chosen) == 1 else found.value_columns
     series_names = [["/".join(filter(None, (name, label))) for label in labels] for name in names]
     return Rows(groups, times, values, series_names, cells.place), ids, chosen + covariates
 
