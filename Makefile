@@ -59,7 +59,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -c constraints.txt -e ".[dev,examples]"
+	$(INSTALL) -c constraints.txt -e ".[dev,examples,chronos]"
 	touch $@ .venv/.installed
 
 # Accelerate and transformers import DeepSpeed wherever they find it, which is slow. So only its own tests see it.

@@ -92,19 +92,20 @@ def _library() -> Any:
 
 
 def _fetch(name: str, file: str) -> Path:
-    """From a folder, or from the Hugging Face Hub through its cache."""
+    """From a folder or its final/, or from the Hugging Face Hub through its cache."""
     _library()
     from transformers.utils import cached_file
 
     folder = Path(name).expanduser()
+    place = next((str(place) for place in (folder / "final", folder) if place.is_dir()), name)
     try:
-        path = cached_file(str(folder) if folder.is_dir() else name, file)
+        path = cached_file(place, file)
     except (OSError, ValueError):
         path = None
     if path is None:
         raise InputError(
             f"recipe.pretrained={name}: no {file} was found in such a folder, or could be fetched from the Hugging "
-            f"Face Hub. Name a run's final/ or a model, {EXAMPLES}."
+            f"Face Hub. Name a finished run or a model, {EXAMPLES}."
         )
     return Path(path)
 

@@ -17,13 +17,13 @@ BOLT = ["+exp=timeseries_pretrained", "recipe.pretrained=amazon/chronos-bolt-tin
 CHRONOS_2 = [
     "+exp=timeseries_pretrained",
     "recipe.pretrained=amazon/chronos-2",
-    "runner.max_train_steps=30",
+    "runner.max_train_steps=20",
     "runner.lr_warmup_steps=3",
     "runner.learning_rate=1e-5",
 ]
 RUNS = {
     "etth1-scratch": ["+exp=etth1"],
-    "etth1-bolt": [*BOLT, "runner.validation_steps=250"],
+    "etth1-bolt": [*BOLT, "runner.max_train_steps=200"],
     "etth1-chronos2": [*CHRONOS_2, "runner.train_batch_size=8"],
     "bike-scratch": ["+exp=timeseries"],
     "bike-bolt": BOLT,
