@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -39,6 +40,8 @@ from .model import Forecast, ForecastFunction, context_statistics
 Config = Mapping[str, Any]
 BOLT, CHRONOS_2 = "ChronosBoltPipeline", "Chronos2Pipeline"
 EXAMPLES = "such as amazon/chronos-bolt-tiny or amazon/chronos-2"
+# Chronos-Bolt's decoder has one token, which attends to itself whatever these weights are.
+_WITHOUT_EFFECT = re.compile(r"decoder\..*\.SelfAttention\.(q|k|relative_attention_bias)\.weight")
 
 
 def _are_levels(levels: Any) -> bool:
@@ -144,6 +147,8 @@ def assemble(config: Config, weights: Mapping[str, Tensor]) -> nn.Module:
             raise InputError(f"the weights lack {key} with the shape {list(parameter.shape)} that the config gives it")
     model: nn.Module = kind(settings)
     model.load_state_dict({key: weights[key] for key in needed}, strict=False)  # the rest is tied to these
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(not _WITHOUT_EFFECT.fullmatch(key))
     return model
 
 

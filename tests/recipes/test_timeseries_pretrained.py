@@ -112,6 +112,14 @@ def test_the_parts_of_a_batch_add_up_to_it(folder, kind, options):
     assert count == 4 and total.item() == pytest.approx(sum(parts).item(), rel=1e-5)
 
 
+@each_kind
+def test_just_the_weights_that_have_an_effect_are_trained(folder, kind, options):
+    recipe = recipe_of(folder, kind, **options)
+    trained = {key for key, parameter in recipe.model.named_parameters() if parameter.requires_grad}
+    recipe.loss(recipe.model.requires_grad_(), default_collate([recipe.train_data[30]]))[0].backward()
+    assert trained == {key for key, parameter in recipe.model.named_parameters() if parameter.grad.abs().max() > 1e-7}
+
+
 def test_the_guard_leaves_out_one_window_with_its_covariates(folder):
     def loss(model, batch):
         return recipe.loss(model, batch | {"calendar": batch["calendar"] / batch["divisor"][:, None, None]})
