@@ -35,6 +35,9 @@ recipe:
   gaps: mask
   time_zone: null
   times_in_header: null
+  encoding: null
+  missing: null
+  sheet: null
 
 runner:
   max_train_steps: 500
