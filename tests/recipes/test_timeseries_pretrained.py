@@ -254,9 +254,11 @@ def test_the_command_improves_on_the_start_and_the_library_opens_final(folder, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), [("amazon/chronos-bolt-tiny", {}), ("amazon/chronos-2", COVARIATES)])
-def test_a_real_model_forecasts_the_week_before_any_training(folder, tmp_path, name, options):
+def test_a_real_model_starts_with_the_librarys_own_score(folder, tmp_path, name, options):
     run = tmp_path / "run"
     summary = train(folder, run, name, options, "runner.max_train_steps=2", "runner.train_batch_size=2")
-    assert summary["metrics"]["start/test/mae"] < 2  # the week swings by 30, and the noise is 1
+    shops = [rows[:80] for _, rows in pd.read_csv(folder / "sales.csv").groupby("item_id")]
+    misses = [median_by_the_library(name, rows, bool(options), 80).numpy() - rows["y"][-6:] for rows in shops]
+    assert summary["metrics"]["start/test/mae"] == pytest.approx(np.abs(misses).mean(), rel=1e-3)
     check_final(folder, run, bool(options), 80)
     shutil.rmtree(run)
