@@ -22,7 +22,7 @@ def columns_of(found: Collection) -> dict[str, list[str]]:
 
 
 def read_as_in_training(
-    read: Callable[[ReadOptions], Collection], source: object, metadata: Mapping[str, Any], options: Mapping[str, Any]
+    read: Callable[[ReadOptions], Collection], source: object, metadata: Mapping[str, Any], options: dict[str, Any]
 ) -> Collection:
     """`options` are the caller's, and win over the run's."""
     inherited, columns = metadata["reading"], metadata.get("columns") or {}
