@@ -7,13 +7,15 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor, nn
 
-from .model import Forecast, ForecastFunction
+from .model import Forecast, ForecastFunction, forecast_batch
 
 # The midpoints of 25 equal bins of probability. Twice the mean pinball loss over them is the CRPS by the midpoint rule.
 LEVELS = [(n + 0.5) / 25 for n in range(25)]
 
 
-def loss(model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFunction) -> tuple[Tensor, Tensor]:
+def loss(
+    model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFunction = forecast_batch
+) -> tuple[Tensor, Tensor]:
     """The total and the count, so that a window with no observed target does not dilute the mean."""
     observed = batch["target_observed"]
     count = (observed & batch["target"].isfinite()).any(1).sum()
@@ -21,7 +23,7 @@ def loss(model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFuncti
 
 
 def evaluate(
-    model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFunction
+    model: nn.Module, batch: Mapping[str, Tensor], forecast: ForecastFunction = forecast_batch
 ) -> dict[str, float | tuple[float, int]]:
     made = forecast(model, batch)
     losses = made.loss(batch["target"], batch["target_observed"])
