@@ -170,7 +170,7 @@ class RestartBudget:
         last = RowLog(self.run / "metrics.jsonl").last
         attempt, reached = last.get("attempt", 0), last.get("step", 0)
         message = f"step {reached}: {found.text}. {remedy}{self._stack(found, attempt)}"
-        if found.cause != "crashed" and not of_nodes:
+        if found.cause in ("hung", "connection"):
             message += last_collectives(exits.notes)
         event = Event(attempt, reached, action, found.cause, found.ranks, [], None, message)
         EventLog(self.run, first=True).record(event)

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 import psutil
 
 from resilient.common import agent_link
-from resilient.guard.parallel import last_calls
+from resilient.guard.parallel import last_calls, work_clock
 from resilient.guard.parallel.inquiry import Inquiry
 from resilient.guard.parallel.ranks import ROLL_CALL_S, PeerLost, Ranks
 from resilient.guard.torch_internals.activity import is_compiling
@@ -140,7 +140,7 @@ class RollCall:
         self._ranks, self._inquiry, self._key = ranks, inquiry, ranks.unique_key()
         self._work = 0
         self._place: object = None
-        self._cpu_s, self._bytes = time.process_time(), _bytes_moved()
+        self._cpu_s, self._bytes = work_clock.seconds_of_work(), _bytes_moved()
         self._peers: dict[int, tuple[int, int]] = {}  # each one's `work`, and the idle beat at which that last rose
 
     def who_has_left(self) -> str:
@@ -209,7 +209,8 @@ class RollCall:
             place.append((id(frame), frame.f_lasti))
             frame = frame.f_back
         moved, self._place = place != self._place, place
-        before, self._cpu_s = self._cpu_s, time.process_time()
+        work_clock.count_as_watching()
+        before, self._cpu_s = self._cpu_s, work_clock.seconds_of_work()
         busy = self._cpu_s - before > BUSY * watch.beat_s
         earlier, self._bytes = self._bytes, _bytes_moved()
         return self._bytes - earlier > BUSY_BYTES or (busy and (moved or self._ranks.device.type == "cpu"))
@@ -230,11 +231,13 @@ class RollCall:
         behind = [rank for rank, status in enumerate(statuses) if status[:2] < own[:2]]
         absent = [rank for rank in behind if rank in idle]
         # Those that have left the step may be waiting in a collective of the caller's, where they keep no watch.
-        if me in idle and not (behind or all(status.inside for status in statuses)):
-            self._give_up(f"Rank {me} is stuck in its step, and has done nothing for {watch.idle_s:.0f} s.")
+        is_overdue = waited >= LONGEST_WORK * BEATS
+        if (me in idle or is_overdue) and not (behind or all(status.inside for status in statuses)):
+            what = "has done nothing" if me in idle else "has not got on"
+            self._give_up(f"Rank {me} is stuck in its step, and {what} for {watch.idle_s:.0f} s.")
         if behind and waited == BEATS and not (absent or self._inquiry.verdict):
             log.warning("Rank %d is waiting in a step. %s is busy with other work.", me, _listed(behind))
-        if absent := absent or behind * (waited >= LONGEST_WORK * BEATS):
+        if absent := absent or behind * is_overdue:
             stuck = statuses[absent[0]].steps == own.steps and statuses[absent[0]].inside
             what = "is stuck in its step" if stuck else "has stopped calling guard.step"
             message = f"{_listed(absent)} {what}, and rank {me} has waited {watch.idle_s:.0f} s for it."

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from resilient.common import agent_link
-from resilient.guard.parallel import last_calls
+from resilient.guard.parallel import last_calls, work_clock
 from resilient.guard.parallel.last_calls import LastCalls
 from resilient.guard.parallel.ranks import ROLL_CALL_S, Ranks
 from resilient.guard.torch_internals.activity import Frame, collectives_begun, group_timeout_s, is_compiling, stack_of
@@ -164,6 +164,7 @@ def _run(owner: weakref.ref[Inquiry], closed: threading.Event, beat_s: float) ->
     with suppress(RuntimeError):  # the store has gone with the first rank
         while not closed.wait(beat_s) and (inquiry := owner()) is not None:
             inquiry.beat()
+            work_clock.count_as_watching()
             del inquiry
 
 

@@ -28,15 +28,21 @@ def test_a_rank_with_fewer_batches_is_named(then):
         assert code is not None and "Rank 1 has" in text and "fewer batches" in text
 
 
-def stuck_while_the_others_go_on():
+def spin(*_):
+    while True:
+        pass
+
+
+def stuck_while_the_others_go_on(busy):
     rig = Rig(accumulation=2, recovery={"hang_timeout_s": TIMEOUT_S / 2})
     rig.train(2)
-    rig.step(loss=mse if rig.rank else lambda *_: time.sleep(60))
+    rig.step(loss=mse if rig.rank else spin if busy else lambda *_: time.sleep(60))
     dist.barrier()  # the loop's own, as Lightning has after each micro-batch
 
 
-def test_a_rank_that_is_stuck_in_a_step_which_the_others_have_left_ends_itself():
-    [(code, text)] = outputs(2, stuck_while_the_others_go_on, survivors=[0])
+@pytest.mark.parametrize("busy", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_rank_that_is_stuck_in_a_step_which_the_others_have_left_ends_itself(busy):
+    [(code, text)] = outputs(2, stuck_while_the_others_go_on, busy, survivors=[0])
     assert code == 1 and "Rank 0 is stuck in its step" in text
 
 
