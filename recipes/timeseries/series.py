@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -118,7 +119,7 @@ class Series:
     zone: str | None = None
     covariates: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
 
-    @property
+    @cached_property
     def span(self) -> tuple[int, int]:
         """The position of the first value, and the position after the last."""
         missing = np.isnan(self.values)

@@ -59,7 +59,10 @@ class Windows:
 
     def _usable_cuts(self, part: Part) -> np.ndarray:
         cuts = self._candidates(part)
-        seen = np.concatenate([[0], np.cumsum(~np.isnan(part.series.values[: part.end]))])
+        observed = ~np.isnan(part.series.values[: part.end])
+        if observed.all():
+            return cuts[cuts > 0]
+        seen = np.concatenate([[0], np.cumsum(observed)])
         has_context = seen[cuts] > seen[np.maximum(cuts - self.context, 0)]
         has_target = seen[np.minimum(cuts + self.horizon, part.end)] > seen[cuts]
         return cuts[has_context & has_target]

@@ -93,6 +93,9 @@ UNCLEAR = {
         [1183, 2500],
     ),
     "a dash among accounts as 0": (daily("$5", "-", "(7)"), {"missing": []}, [5, 0, -7]),
+    "a dash beside a currency": (daily(" $ 5.00 ", " $ -   ", " $ (7.00)"), {"missing": []}, [5, 0, -7]),
+    "a dash before a currency": (daily("5 €", "- €", "7 €"), {"missing": []}, [5, 0, 7]),
+    "a padded dash": (daily(" 5.00 ", " -   ", " 7.00 "), {"missing": []}, [5, 0, 7]),
     "a dash among accounts as a gap": (daily("$5", "-", "(7)"), {"missing": "-"}, [5, NAN, -7]),
     "a word among numbers": (daily(5, "closed", 7), {"missing": ["closed"]}, [5, NAN, 7]),
     "another encoding": (daily(1, 2).replace(",a", ",Уфа").encode("cp1251"), {"encoding": "cp1251"}, [1, 2]),
@@ -116,9 +119,6 @@ def test_a_refusal_names_the_key_that_settles_it(read, case):
 @pytest.mark.parametrize(
     ("cells", "keys", "values", "note"),
     [
-        ([" $ 5.00 ", " $ -   ", " $ (7.00)"], {}, [5, 0, -7], "A dash is 0"),
-        (["5 €", "- €", "7 €"], {}, [5, 0, 7], "A dash is 0"),
-        ([" 5.00 ", " -   ", " 7.00 "], {}, [5, 0, 7], "A dash is 0"),
         (["$5", "$-", "$7"], {"missing": ["-"]}, [5, NAN, 7], ""),
         ([5, "-", 7], {}, [5, NAN, 7], "A dash is a gap"),
         ([-12, -9999, 30, -999, 8], {}, [-12, NAN, 30, NAN, 8], "-9999 or -999 is read as a gap"),
@@ -167,6 +167,13 @@ def test_a_number_in_a_workbook_has_no_thousands_mark(read):
     assert read(workbook(a=SALES[:2].assign(sales=[1.125, 926]))).series[0].values.tolist() == [1.125, 926]
 
 
+def test_whole_numbers_at_the_top_do_not_decide_how_later_ones_are_read(read):
+    text = "t\ta\n" + "".join(f"{n}\t{n}\n" for n in range(200))
+    assert read(text + "200\t0.5\n").series[0].values[-1] == 0.5
+    with pytest.raises(InputError, match="line 202.*recipe.decimal"):
+        read(text + "200\t1.183\n")
+
+
 def test_a_first_number_is_not_taken_for_a_header(read):
     for content in ("5\n6\n7\n", "0\n5\n6\n7\n", "sales\n5\n6\n7\n"):
         assert read(content, time_column="none").series[0].values.tolist() == [5, 6, 7]
@@ -179,9 +186,9 @@ def test_an_encoding_that_is_named_leaves_utf_8_alone(read):
 @pytest.mark.parametrize(
     ("columns", "names"),
     [
-        ({"store": 1}, ["1"]),
-        ({"shop": "north"}, ["north"]),
-        ({"store_nbr": 4, "item": [7, 8] * 20, "date": DAYS[:20].repeat(2)}, ["7/4", "8/4"]),
+        ({"store": 0}, ["sales"]),
+        ({"shop": "north"}, ["sales"]),
+        ({"store_nbr": 4, "item": [7, 8] * 20, "date": DAYS[:20].repeat(2)}, ["7", "8"]),
         ({"latitude": 59.9, "item": ["a", "b"] * 20, "date": DAYS[:20].repeat(2)}, ["a", "b"]),
         ({"paid": 0}, ["paid", "sales"]),
     ],

@@ -60,7 +60,7 @@ START_AND_END = [f"{start},{end}" for start, end in zip(hours("%F,%H:%M"), hours
 SLOTS = [f"{day},{n}" for day in DAYS for n in range(1, 49)]
 COUNTING = {
     "a clock under any name": (down("Day,Read at,kWh", hours("%F,%H:%M")), {}, HOURLY),
-    "a start and an end": (down("Date,From,To,kWh", START_AND_END), {}, HOURLY),
+    "a start and an end": (down("Date,From,To,kWh", START_AND_END), {"time_column": ["Date", "From"]}, HOURLY),
     "intervals": (down("Date,Slot,kWh", [text.replace(":00,", ":00-") for text in START_AND_END]), {}, HOURLY),
     "midnight and a clock": (down("Date,Clock,kWh", hours("%m/%d/%Y 0:00,%I:%M %p")), {}, HOURLY),
     "an abbreviated hour": (down("when,hr,kWh", hours("%F,%H")), {}, HOURLY),
@@ -72,7 +72,6 @@ COUNTING = {
     "days by named hours": (across(f"date,{numbered('Hour ', 24, 0)}", DAYS, 24), {}, HOURLY),
     "days by numbers": (across(f"date,{numbered('', 24, 0)}", DAYS, 24), {"times_in_header": True}, HOURLY),
     "years by months": (across(f"Year,{MONTHS}", YEARS, 12), {}, MONTHLY),
-    "in German": (across("Jahr,Jan,Feb,Mär,Apr,Mai,Jun,Jul,Aug,Sep,Okt,Nov,Dez", YEARS, 12), {}, MONTHLY),
     "with a total": (across(f"Year,Total,{MONTHS}", [f"{year},9" for year in YEARS], 12), {}, MONTHLY),
     "months by years": (transposed(across(f"Month,{MONTHS}", YEARS, 12)), {}, MONTHLY),
     "years by quarters": (across("Year,Q1,Q2,Q3,Q4", YEARS, 4), {}, QUARTERLY),
@@ -124,6 +123,7 @@ UNCLEAR = {
     "'year' may tell 3": down("year,period,a", [f"{year},{n}" for year in YEARS for n in range(1, 13)]),
     "'Opened', 'Closed' may be the time of day": down("Date,Opened,Closed,kWh", START_AND_END),
     "'202113' may be a step number": down("period,a", [202111, 202112, 202113, 202201, 202202]),
+    "in English and in order": across("Jahr,Jan,Feb,Mär,Apr,Mai,Jun,Jul,Aug,Sep,Okt,Nov,Dez", YEARS, 12),
     "'Jan', 'Feb'.*not a whole": across(f"year,{MONTHS[:43]},Total", YEARS, 12),
     "both in its header and in the column 'date'": across("date,Jan-25,Feb-25,Mar-25", DAYS, 3),
     "column 'd_1': 'about 1' is not a number": "id,d_1,d_2,d_3\na,about 1,2,3\nb,4,5,6\n",

@@ -137,6 +137,7 @@ REFUSED = {
     "line 5, column 'a'": 'date,a,note\n2024-01-01,1,"two\nlines"\n2024-01-02,2,\n2024-01-03,x,\n',
     "2 columns named 'north'": WIDE.replace("south", "north"),
     "line 7 repeats the timestamp 2024-01-14 of series 'south'.*line 6": LONG + "south,2024-01-14,9\n",
+    "line 4 repeats the timestamp 2024-02-01": "date,a\n2024-01,1\n2024-02,2\n2024-02,3\n2024-03,4\n",
     "line 2: column 'item_id' does not name": LONG.replace("south", "", 1),
     "line 14: the time is off.*recipe.freq": "t,a\n"
     + "".join(f"2024-01-01 {hour:02}:00,1\n" for hour in range(12))
@@ -179,6 +180,11 @@ TWO_DATES, REPEATED = "date,a\n03/04/2020,1\n04/04/2020,2\n", "t,a\n0,1\n1,2\n1,
             "t,a\n2024-01-01 10:00:02,1\n2024-01-01 11:59:57,2\n",
             {"freq": "h"},
             ("2024-01-01 10:00:00", "1 hour", [1, None, 2]),
+        ),
+        (  # A weekend counts towards Monday.
+            "date,a\n2024-01-05,1\n2024-01-06,2\n2024-01-08,4\n",
+            {"freq": "B", "repeats": "mean"},
+            ("2024-01-05", "1 weekday", [1, 3]),
         ),
         ("date,time,a\n2024-01-01,23:30,1\n2024-01-02,00:00,2\n", {}, ("2024-01-01 23:30:00", "30 minutes", [1, 2])),
         ("ts,a\n1700000000000,1\n1700000060000,2\n", {}, ("2023-11-14 22:13:20+00:00", "1 minute", [1, 2])),

@@ -28,6 +28,8 @@ from .timestamps import ISO, looks_like_date
 MAX_UNNAMED = 16_400  # A spreadsheet may save all of its 16,384 columns.
 _HEAD_LINES = 100
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "vertical bars", ",": "commas"}
+# Neither 1.234, which may be thousands, nor weeks such as 2021.10 and 10.2021.
+_DECIMAL = r"^(?!-?[1-9]\d{0,2}\.\d{3}$|\d{4}\.\d\d?$|\d\d?\.(19|20)\d\d$)-?\d+\.\d+$"
 _NUMBER = re.compile(r"[-+($€£ ]{0,3}[\d.,]{0,30}\d([eE][+-]?\d+)?[ %€)]{0,2}")
 
 
@@ -92,15 +94,17 @@ def _fit(rows: list[Row]) -> tuple[int, int]:
 
 
 def _types(head: list[Column], options: ReadOptions) -> list[pa.DataType]:
-    """Columns stay text, but for those whose first rows leave no doubt: ISO times, and measured numbers."""
+    """Columns stay text, but for those whose first rows leave no doubt: ISO times, and amounts."""
     types, keyed = [], set(map(column_key, [*(options.id_columns or []), *options.covariates]))
     for column in head:
-        free = column.name and column.key not in keyed and not named_like_id(column) and options.date_format is None
-        if free and column.share(ISO) == 1 and pa.timestamp("us") not in types:
+        if not column.name or column.key in keyed or named_like_id(column) or options.date_format:
+            types.append(pa.string())
+        elif pa.timestamp("us") not in types and column.share(ISO) == 1:
             types.append(pa.timestamp("us"))
-        else:  # Neither 1.234, nor weeks such as 2021.10 and 10.2021.
-            measured = column.share(r"^(?!-?[1-9]\d{0,2}\.\d{3}$|\d{4}\.\d\d?$|\d\d?\.(19|20)\d\d$)-?\d+\.\d+$")
-            types.append(pa.float64() if free and measured and options.decimal != "comma" else pa.string())
+        elif column is head[-1] and column.share(r"^(0|-?[1-9]\d*)$") == 1:
+            types.append(pa.int64())
+        else:
+            types.append(pa.float64() if options.decimal != "comma" and column.share(_DECIMAL) else pa.string())
     return types
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,8 @@ from resilient import InputError
 
 from ..series import DAY, Frequency, Series, to_wall_clock
 from .read_options import ReadOptions
-from .spacing import first_stray, infer_frequency, rows_in_period, to_periods
-from .timestamps import Times, choose_clock
+from .spacing import infer_frequency, off_grid, rows_in_period, to_periods
+from .timestamps import Describe, Times, choose_clock
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Rows(NamedTuple):
     times: Times
     values: np.ndarray
     names: list[list[str]]
-    place: Callable[[int], str]
+    place: Describe
 
 
 def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> list[Series]:
@@ -44,67 +43,71 @@ def to_series(rows: Rows, options: ReadOptions, expected: Frequency | None) -> l
     """
     clock = _on_one_clock(rows.times, rows.groups, options, rows.place)
     order, groups, stated = _sorted(rows.groups, clock.values)
-    values = rows.values if order is None else rows.values.take(order, 1)
-    opens = np.concatenate([[True], groups[1:] != groups[:-1]])
-    firsts, lasts, targets = np.flatnonzero(opens), np.flatnonzero(np.roll(opens, -1)), len(rows.names[0])
+    values, targets = rows.values[:, order], len(rows.names[0])
+    opens = np.append(True, groups[1:] != groups[:-1])
+    filled = ~np.isnan(values[:targets]).all(0)
 
     def place(row: int) -> str:
-        return rows.place(row if order is None else order[row])
+        return rows.place(np.arange(len(groups))[order][row])
 
-    if clock.dated and options.frequency:
-        offset = 0 if clock.wall is None else int((clock.wall - clock.values)[0 if order is None else order[0]])
-        if rows.times.ending and (own := infer_frequency(stated, opens, True, None)).days < min(
-            1, options.frequency.days
-        ):
+    wanted = options.frequency if clock.dated else None
+    if wanted:
+        if rows.times.ending and (own := infer_frequency(stated, opens)).days < min(1, wanted.days):
             stated = stated - own.count  # The hour that ends at 24:00 is the last of its day.
-        frequency, times = to_periods(stated, opens, options.frequency, options, offset)
+        offset = 0 if clock.wall is None else int((clock.wall - clock.values)[order][0])
+        frequency, times = to_periods(stated, opens, wanted, options, offset)
     else:
-        frequency, times = _own_frequency(stated, opens, clock.dated, expected, place), stated
+        frequency, times = infer_frequency(stated, opens, clock.dated, expected), stated
+        if (strays := off_grid(times, opens, frequency)).any():
+            raise InputError(
+                f"{place(int(strays.argmax()))}: the time is off the grid of {frequency} that the one before it is on. "
+                "Correct it, or set recipe.freq (as in 15min, h, D or M) to move each row to its slot in that grid."
+            )
 
-    ordinals = frequency.ordinals(times)
-    positions = ordinals[firsts].repeat(lasts + 1 - firsts)
-    np.floor_divide(np.subtract(ordinals, positions, out=positions), frequency.count, out=positions)
-    filled = ~np.isnan(values[:targets]).all(0)
-    ends = positions[lasts] + 1 if filled[lasts].all() else np.maximum.reduceat((positions + 1) * filled, firsts)
-    if options.gaps == "zero" and filled.any():
-        # An item that was not sold lately has no late rows, but the table still covers those days.
-        ends = np.where(ends > 0, (ordinals[filled].max() - ordinals[firsts]) // frequency.count + 1, 0)
-    lengths = np.maximum(positions[lasts] + 1, ends)
-    _check_size(lengths, positions, len(values), frequency, place)
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    slots = offsets[:-1].repeat(lasts + 1 - firsts)
-    slots += positions
+    ordinals, firsts = frequency.ordinals(times), np.flatnonzero(opens)
+    slots = (ordinals - ordinals[firsts][groups]) // frequency.count if frequency.unit == "weekday" else ordinals
+    repeated = np.append(False, slots[1:] == slots[:-1]) & ~opens
+    if repeated.any() and options.repeats == "refuse":
+        row = int(repeated.argmax())
+        at = Series(rows.names[groups[row]][0], values[0], int(times[row]), frequency, clock.zone)
+        raise InputError(
+            f"{place(row)} repeats the timestamp {at.timestamps(0, 1)[0]} of series {at.name!r}, from "
+            f"{place(row - 1)} ({repeated.sum():,} repeated in all). Merge them with recipe.repeats=first, last, mean "
+            "or sum, or tell them apart with recipe.id_columns, recipe.time_column or, if the clocks went back, "
+            "recipe.time_zone."
+        )
+    if repeated.any():
+        values = _merged(values, repeated, targets, options.repeats)
+    # An item that was not sold lately has no late rows, but a ledger still covers those days.
+    ledger_end = ordinals[filled].max() if options.gaps == "zero" and filled.any() else None
+    _check_size(ordinals, firsts, ledger_end, len(values), frequency, place)
 
-    grid = np.full((len(values), offsets[-1]), np.nan, np.float32)
-    tables = [grid[:, begin:end] for begin, end in zip(offsets, offsets[1:])]
-    by_group = [
-        [Series(name, table[n, :end], start, frequency, clock.zone, table[targets:]) for n, name in enumerate(names)]
-        for names, table, end, start in zip(rows.names, tables, ends, times[firsts].tolist())
-    ]
-    repeats = np.flatnonzero(slots[1:] == slots[:-1])
-    if len(repeats) and options.repeats == "refuse":
-        row = int(repeats[0])
-        raise _repeat_error(by_group[groups[row]][0], positions[row], place(row), place(row + 1), len(repeats))
-    if len(repeats):
-        slots, values = _merged(slots, values, targets, options.repeats)
-    with np.errstate(over="ignore"):
-        grid[:, slots if len(slots) < offsets[-1] else slice(None)] = values
-    if options.gaps == "zero":
-        for table, end in zip(tables, ends):
-            table[:targets, :end][np.isnan(table[:targets, :end])] = 0.0
-    if options.repeats == "sum" and clock.dated and options.frequency and filled.any():
+    by_group = []
+    for names, first, stop in zip(rows.names, firsts, [*firsts[1:], len(groups)]):
+        positions = (ordinals[first:stop] - ordinals[first]) // frequency.count
+        end = positions.max(where=filled[first:stop], initial=-1) + 1
+        if end and ledger_end is not None:
+            end = (ledger_end - ordinals[first]) // frequency.count + 1
+        table = np.full((len(values), max(positions[-1] + 1, end)), np.nan, np.float32)
+        with np.errstate(over="ignore"):
+            table[:, positions] = values[:, first:stop]
+        known, covariates, start = table[:targets, :end], table[targets:], int(times[first])
+        if ledger_end is not None:
+            known[np.isnan(known)] = 0.0
+        series = [Series(name, own, start, frequency, clock.zone, covariates) for name, own in zip(names, known)]
+        by_group.append(series)
+    if wanted and options.repeats == "sum" and filled.any():
         _mask_partial_sums(by_group, groups[filled], stated[filled], options.gaps == "zero")
     return [one for series in by_group for one in series]
 
 
-def _sorted(groups: np.ndarray, times: np.ndarray) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
-    """The order by group, then time, then row, or None if it is the rows' own; and the groups and times in it."""
+def _sorted(groups: np.ndarray, times: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray, np.ndarray]:
+    """The order by group, then time, then row; and the groups and times in it."""
     if (groups[1:] >= groups[:-1]).all() and ((times[1:] >= times[:-1]) | (groups[1:] > groups[:-1])).all():
-        return None, groups, times
-    (ranks, distinct), sizes = pd.factorize(times, size_hint=1 << 10), np.bincount(groups)
-    ranks, distinct = distinct.argsort().argsort()[ranks], np.sort(distinct)
+        return slice(None), groups, times
+    ranks, distinct = pd.factorize(times, sort=True, size_hint=1 << 10)
     row_bits, time_bits = len(times).bit_length(), len(distinct).bit_length()
-    if row_bits + time_bits + len(sizes).bit_length() > 63:
+    if row_bits + time_bits + int(groups.max()).bit_length() > 63:
         order = np.lexsort((times, groups))
         return order, groups[order], times[order]
     # Sorting one packed integer takes a fraction of the time of `lexsort`.
@@ -115,53 +118,35 @@ def _sorted(groups: np.ndarray, times: np.ndarray) -> tuple[np.ndarray | None, n
     packed.sort()
     order = np.bitwise_and(packed, (1 << row_bits) - 1, out=ranks)
     packed >>= row_bits
+    groups = np.right_shift(packed, time_bits, out=np.empty_like(groups), casting="unsafe")
     packed &= (1 << time_bits) - 1
-    return order, np.arange(len(sizes), dtype=np.int32).repeat(sizes), distinct[packed]
-
-
-def _own_frequency(
-    times: np.ndarray, opens: np.ndarray, dated: bool, expected: Frequency | None, place: Callable[[int], str]
-) -> Frequency:
-    frequency = infer_frequency(times, opens, dated, expected)
-    if (stray := first_stray(times, opens, frequency)) is not None:
-        raise InputError(
-            f"{place(stray)}: the time is off the table's grid of {frequency}. Correct it, or set recipe.freq (as in "
-            "15min, h, D or M) to move each row to its slot in that grid."
-        )
-    return frequency
+    return order, groups, distinct[packed]
 
 
 def _check_size(
-    lengths: np.ndarray, positions: np.ndarray, columns: int, frequency: Frequency, place: Callable[[int], str]
+    ordinals: np.ndarray, firsts: np.ndarray, until: int | None, columns: int, frequency: Frequency, place: Describe
 ) -> None:
-    points = lengths.sum(dtype=np.float64)
-    limit = min(max(ALWAYS_ALLOWED_POINTS, MAX_EXPANSION * len(positions)), MAX_GRID_VALUES // columns)
+    """Each series runs to its last row, or `until` if that is later."""
+    ends = np.maximum.reduceat(ordinals, firsts).clip(min=ordinals[firsts] if until is None else until)
+    points = ((ends - ordinals[firsts]) // frequency.count + 1).sum(dtype=np.float64)
+    limit = min(max(ALWAYS_ALLOWED_POINTS, MAX_EXPANSION * len(ordinals)), MAX_GRID_VALUES // columns)
     if points > limit:
+        gaps = np.diff(ordinals, prepend=0)
+        gaps[firsts] = 0
         raise InputError(
-            f"{place(int(np.diff(positions, prepend=0).argmax()))} follows the longest gap of a table whose "
-            f"{len(positions):,} rows would fill a grid of {points:,.0f} times, {frequency} apart; the limit for it is "
-            f"{limit:,}. Correct the time, or set a coarser recipe.freq."
+            f"{place(int(gaps.argmax()))} follows the longest gap of a table whose {len(ordinals):,} rows would fill a "
+            f"grid of {points:,.0f} times, {frequency} apart; the limit for it is {limit:,}. Correct the time, or set "
+            "a coarser recipe.freq."
         )
 
 
-def _repeat_error(series: Series, position: int, first: str, second: str, count: int) -> InputError:
-    local = series.frequency.unit == "microsecond" and series.frequency.days < 1 and not series.zone
-    return InputError(
-        f"{second} repeats the timestamp {series.timestamps(position, 1)[0]} of series {series.name!r}, from {first} "
-        f"({count:,} repeated in all). Merge them with recipe.repeats=first, last, mean or sum, or name the columns "
-        "that tell series apart in recipe.id_columns."
-        + local
-        * " If the clocks went back then, name their zone, as in recipe.time_zone=Europe/Berlin."
-    )
-
-
-def _merged(slots: np.ndarray, values: np.ndarray, targets: int, rule: str) -> tuple[np.ndarray, np.ndarray]:
-    """One row for each slot. Where the series are summed, their covariates, such as prices, are averaged."""
-    grouped = pd.DataFrame(values.T).groupby(slots)
-    merged = grouped.agg("mean" if rule == "sum" else rule)
+def _merged(values: np.ndarray, repeated: np.ndarray, targets: int, rule: str) -> np.ndarray:
+    """Rows of one time all get the merged value. Where series are summed, covariates such as prices are averaged."""
+    grouped = pd.DataFrame(values.T).groupby(np.cumsum(~repeated))
+    merged = grouped.transform("mean" if rule == "sum" else rule)
     if rule == "sum":
-        merged.iloc[:, :targets] = grouped.sum(min_count=1).iloc[:, :targets]
-    return merged.index.to_numpy(), merged.to_numpy().T
+        merged.iloc[:, :targets] = grouped.transform("sum", min_count=1).iloc[:, :targets]
+    return merged.to_numpy().T
 
 
 def _mask_partial_sums(by_group: list[list[Series]], groups: np.ndarray, times: np.ndarray, ledger: bool) -> None:
@@ -170,11 +155,11 @@ def _mask_partial_sums(by_group: list[list[Series]], groups: np.ndarray, times: 
     `groups` and `times` are those of the rows with a value. Sparse or irregular rows do not show what they cover.
     """
     opens = np.concatenate([[True], groups[1:] != groups[:-1]])
-    source = infer_frequency(times, opens, True, None)
+    source = infer_frequency(times, opens)
     if source.days >= by_group[0][0].frequency.days:
         return
     absent = (np.diff(source.ordinals(times))[~opens[1:]] // source.count - 1).clip(0).sum()
-    regular = absent < len(times) and first_stray(times, opens, source) is None
+    regular = absent < len(times) and not off_grid(times, opens, source).any()
     earliest, latest, partial = times.min(), times.max(), []
     for first, last in zip(np.flatnonzero(opens), np.flatnonzero(np.roll(opens, -1))):
         series = by_group[groups[first]]
@@ -197,7 +182,7 @@ def _mask_partial_sums(by_group: list[list[Series]], groups: np.ndarray, times: 
         log.warning("%d values, %s apart, are missing. A sum that lacks one counts it as zero.", absent, source)
 
 
-def _on_one_clock(times: Times, groups: np.ndarray, options: ReadOptions, place: Callable[[int], str]) -> Times:
+def _on_one_clock(times: Times, groups: np.ndarray, options: ReadOptions, place: Describe) -> Times:
     """Apply `options.time_zone`. Periods of a day or more follow the wall clock, and shorter ones UTC."""
     zone = options.time_zone
     if not times.dated:
@@ -211,7 +196,7 @@ def _on_one_clock(times: Times, groups: np.ndarray, options: ReadOptions, place:
     return times
 
 
-def _to_utc(wall: np.ndarray, groups: np.ndarray, zone: str, place: Callable[[int], str]) -> np.ndarray:
+def _to_utc(wall: np.ndarray, groups: np.ndarray, zone: str, place: Describe) -> np.ndarray:
     """In the hour that the clocks repeat, the order of a series' rows tells which pass a row belongs to."""
     local = pd.DatetimeIndex(wall.astype("M8[us]"))
     summer, winter = (local.tz_localize(zone, np.full(len(wall), dst), "NaT").tz_convert(None) for dst in (True, False))
@@ -221,7 +206,7 @@ def _to_utc(wall: np.ndarray, groups: np.ndarray, zone: str, place: Callable[[in
             f"{place(row)}: the clocks of {zone} skipped {local[row]}. Correct the time, or remove recipe.time_zone if "
             "the file's clock never changes."
         )
-    early, late = np.sort([times.to_numpy().astype("M8[us]").astype(np.int64) for times in (summer, winter)], axis=0)
+    early, late = np.sort([times.as_unit("us").asi8 for times in (summer, winter)], axis=0)
     twice = np.flatnonzero(early != late)
     rows = pd.DataFrame({"group": groups, "wall": wall})
     newest_first = np.sign(rows.groupby("group")["wall"].diff()).sum() < 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,11 @@ from .cells import Cells, Column, listed
 from .id_columns import holds_labels, may_name_series
 from .read_options import ReadOptions
 from .time_columns import CLOCK, NoTimeColumn, find_time_columns, join_time, joined, role_of
-from .timestamps import DATE, Times, parse_times
+from .timestamps import DATE, Describe, Times, parse_times
 
 _YEAR = r"^(1[89]|2[01])\d\d(\.0)?$"
-_PART_OF_YEAR = r"(?i)^(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?$|^q[1-4]$"
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+_PART_OF_YEAR = rf"(?i)^({_MONTHS.replace(' ', '|')})[a-z]*\.?$|^q[1-4]$"
 _TIME_PREFIX = "d|day|t|time|step|p|period|w|wk|week|m|month|q|qtr|quarter|y|year|h|he|hr|hour"
 _NEUTRAL_PREFIX = "|v|x|f"  # R calls columns V1 and X1, and M5 its forecasts F1.
 # How many parts a year, a month and a day have. A day on which the clocks go back has an hour more.
@@ -32,7 +32,7 @@ class HeaderTimes(NamedTuple):
     own: list[Column]
     header_is_coarser: bool = False
 
-    def times(self, rows: np.ndarray, columns: np.ndarray, options: ReadOptions, place: Callable[[int], str]) -> Times:
+    def times(self, rows: np.ndarray, columns: np.ndarray, options: ReadOptions, place: Describe) -> Times:
         """The times of the cells in the given rows and in the given ones of `labels`."""
         header = Column("", pa.array(self.labels.values(), pa.string()).take(columns))
         if not self.own:
@@ -94,23 +94,19 @@ def _whole_times(cells: Cells, own: list[Column], told: bool | None) -> HeaderTi
 
 
 def _named_parts(cells: Cells, own: list[Column]) -> HeaderTimes | None:
-    """Times of day beside a date, or months beside a year. Their initials show the months in most of Europe."""
+    """Times of day beside a date, or months or quarters beside a year."""
     if own and (labels := _named(cells, CLOCK)):
         return HeaderTimes(labels, own)
     years = [column for column in own or cells.columns[:5] if column.share(_YEAR) > 0.5][:1]
-    if not years or len(own) > 1:
+    labels = {column: column.key[:3] for column in _named(cells, _PART_OF_YEAR)}
+    if not years or not labels or len(own) > 1:
         return None
-    initials = "".join(column.key[:1] or " " for column in cells.columns)
-    for year in re.finditer("(?=([jeg].{10}d))", initials):
-        if sum(a == b for a, b in zip(year[1], "jfmamjjasond")) >= 9:
-            return HeaderTimes(dict(zip(cells.columns[year.start() :], map(str, range(1, 13)))), years)
-    labels = {column: column.key for column in _named(cells, _PART_OF_YEAR)}
-    if labels and list(labels.values()) != ["q1", "q2", "q3", "q4"]:
+    if " ".join(labels.values()) not in (_MONTHS, "q1 q2 q3 q4"):
         raise InputError(
-            f"{cells.path}: the columns {listed(labels)} are not a whole calendar year in order, so their dates are "
-            "unclear. Put a date in each row, or set recipe.times_in_header=false if each column is a series."
+            f"{cells.path}: the columns {listed(labels)} are not a whole calendar year, in English and in order. Put "
+            "a date in each row, or set recipe.times_in_header=false if each column is a series."
         )
-    return HeaderTimes(labels, years) if labels else None
+    return HeaderTimes(labels, years)
 
 
 def _numbered(cells: Cells, own: list[Column], told: bool | None) -> HeaderTimes | None:
@@ -131,7 +127,7 @@ def _numbered(cells: Cells, own: list[Column], told: bool | None) -> HeaderTimes
     divides = any(len(labels) in counts and time.share(pattern) > 0.5 for pattern, counts in _PARTS)
     if not divides or max(map(int, labels.values())) > len(labels) or time.share(r"[1-9]\d?:|:0?[1-9]") > 0.5:
         return None
-    if told or (len(prefix) > 2 and timelike) or prefix == "q":
+    if told or (len(prefix) > 2 and timelike):
         return HeaderTimes(labels, own)
     if timelike or not prefix:
         raise _either_way(cells, f"{listed(labels)} may be {len(labels)} series, or the parts of each {own[-1].name!r}")

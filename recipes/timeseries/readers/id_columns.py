@@ -14,9 +14,8 @@ from ..series import DAY
 from .cells import Cells, Column, matches, pair_codes
 from .read_options import ReadOptions
 
-SERIAL = re.compile(r"([ _.-](id|Id|ID|no|No\.?|nbr)|[a-z](Id|ID|No))$")
 _ID = re.compile(r"(unique|item|series|ts)?id|series(name)?")
-_THINGS = re.compile(
+THINGS = re.compile(
     r"(store|item|sku|product|dept|shop|branch|outlet|warehouse|location|station|sensor|meter|site|region)"
     r"(id|key|code|nbr|no|number|name)?"
 )
@@ -27,7 +26,7 @@ _WHOLE = r"^\d+(\.0)?$"
 
 def named_like_id(column: Column) -> bool:
     return bool(
-        _ID.fullmatch(column.key) or _THINGS.fullmatch(column.key) or re.search("(id|key|code|nbr)$", column.key)
+        _ID.fullmatch(column.key) or THINGS.fullmatch(column.key) or re.search("(id|key|code|nbr)$", column.key)
     )
 
 
@@ -48,11 +47,6 @@ def find_id_columns(cells: Cells, free: list[Column], times: np.ndarray, options
     ids = [column for column in ids if not (len(column.texts) == rows > 1 and column.share(_WHOLE) == 1)]
     if len(free) - len(ids) > 1:
         ids += _separating([column for column in free if column not in ids], ids, times)
-    # A table of one store names it in every row. That is no series to forecast, and may be the only name there is.
-    for column in free:
-        named = column not in ids and (_THINGS.fullmatch(column.key) or SERIAL.search(column.name))
-        if named and len(ids) + 1 < len(free) and not (ids and holds_labels(column)):
-            ids += [column] * (len(column.texts) == 1 < rows and all(column.sample))
     for column in ids:
         if not named_like_id(column) and len(column.texts) > 1:
             _refuse_part_of_time(cells, column, times)
@@ -67,9 +61,8 @@ def _separating(free: list[Column], ids: list[Column], times: np.ndarray) -> lis
         seen = pair_codes(seen, column.codes)
     if seen.max() + 1 <= 0.9 * rows:
         for column in sorted(filter(may_name_series, free), key=lambda column: not named_like_id(column)):
-            if len(column.texts) - 1 < rows / 2 and (finer := pair_codes(seen, column.codes)).max() + 1 >= 1.1 * (
-                seen.max() + 1
-            ):
+            finer = pair_codes(seen, column.codes)
+            if len(column.texts) - 1 < rows / 2 and finer.max() + 1 >= 1.1 * (seen.max() + 1):
                 found, seen = [*found, column], finer
     # Whole numbers, such as part numbers, must make the rows distinct with about as few as it takes.
     free = [column for column in free if column not in found]

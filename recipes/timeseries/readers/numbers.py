@@ -30,8 +30,8 @@ _REWRITES = [
     (r"^\(([\d.,' ]+)\)$|^([\d.,' ]*\d)-$", r"-\1\2"),
 ]
 _SPACED_THOUSANDS = r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$"
-# A spreadsheet's accounting format writes zero as a dash, beside the currency or padded where the cents would be.
-_ACCOUNTING_ZERO = r"[$€£¥₹]\s*[-–—]\s*$|^\s*[-–—](\s*[$€£¥₹]|\s\s)"
+# A spreadsheet's accounting format has currencies, parentheses, or a dash that is padded where the cents would be.
+_ACCOUNTING = r"[$€£¥₹]|\d\)|^\s*[-–—]\s\s"
 _NINES = [999, 9999, 99999, 999999, 9999999, 999.9, 9999.9, 99999.9, 999.99, 9999.99]
 _TYPE_LIMITS = [-32768, 32767, 65535, 2**31, -(2**31)]
 _USUAL_CODES = np.array([*_NINES, *np.negative(_NINES), -99, -99.9, -99.99, *_TYPE_LIMITS], np.float32)
@@ -81,18 +81,16 @@ def _spelled(cells: Cells, columns: list[Column], options: ReadOptions) -> tuple
     if matches(texts.filter(fits[mark]), "[.,]").any():
         cells.notes.append(f"Numbers have a decimal {mark}.")
 
-    dashes = matches(texts, "^[-–—]$") & ~named & ("-" not in as_names(options.missing))
-    zeros = dashes & matches(raw, _ACCOUNTING_ZERO)
-    if (dashes & ~zeros).any() and matches(raw, r"[$€£¥₹]|\d\)").any() and not (values == 0).any():
+    dashes = matches(texts, "^[-–—]$") & ("-" not in as_names(options.missing)) & ~named
+    if dashes.any() and matches(raw, _ACCOUNTING).any():
         if options.missing is None and options.gaps != "zero":
             raise InputError(
-                f"{example(dashes & ~zeros)} may be a gap or, among accounts, 0. Set recipe.missing=[-] for a gap, "
-                "or recipe.missing=[] for 0."
+                f"{example(dashes)} may be a gap or, among accounts, 0. Set recipe.missing=[-] for a gap, or "
+                "recipe.missing=[] for 0."
             )
-        zeros = dashes
-    values[zeros] = 0
+        values[dashes] = 0
     if dashes.any():
-        cells.notes.append(f"A dash is {'0, unless recipe.missing=[-]' if zeros.any() else 'a gap'}.")
+        cells.notes.append(f"A dash is {'0' if (values[dashes] == 0).all() else 'a gap'}.")
     return values, np.isnan(values) & ~named & ~matches(texts, MISSING), codes
 
 

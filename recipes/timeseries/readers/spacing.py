@@ -40,7 +40,9 @@ def _spacing(gaps: dict[int, int]) -> int:
     return next((size for size, count in gaps.items() if 5 * count >= most), 1)
 
 
-def infer_frequency(times: np.ndarray, opens: np.ndarray, dated: bool, expected: Frequency | None) -> Frequency:
+def infer_frequency(
+    times: np.ndarray, opens: np.ndarray, dated: bool = True, expected: Frequency | None = None
+) -> Frequency:
     gaps = _gaps(times, opens)
     spacing = _spacing(gaps)
     if not dated:
@@ -64,25 +66,20 @@ def count_gaps(times: np.ndarray, dated: bool) -> int:
     """How many times a regular grid through all of them would lack. They may be in any order."""
     times = np.unique(times)
     opens = np.arange(len(times)) == 0
-    frequency = infer_frequency(times, opens, dated, None)
-    if first_stray(times, opens, frequency) is not None:
+    frequency = infer_frequency(times, opens, dated)
+    if off_grid(times, opens, frequency).any():
         frequency = Frequency("step", int(np.gcd.reduce(np.diff(times))))
     return int(np.ptp(frequency.ordinals(times))) // frequency.count + 1 - len(times)
 
 
-def first_stray(times: np.ndarray, opens: np.ndarray, frequency: Frequency) -> int | None:
+def off_grid(times: np.ndarray, opens: np.ndarray, frequency: Frequency) -> np.ndarray:
+    """The rows that are not a whole number of steps after the row before."""
     gaps = np.diff(frequency.ordinals(times))
-    off = np.concatenate([[False], gaps != frequency.count]) & ~opens
-    off[off] = gaps[off[1:]] % frequency.count != 0
-    if frequency.unit == "month":
-        # The first or last working day of a month moves by a few days.
-        days = _day_of_month(times)
-        off |= np.concatenate([[False], np.abs(np.diff(days)) > 4]) & ~opens
-    if not off.any():
-        return None
-    row = int(off.argmax())
-    first_row_is_the_stray = opens[row - 1] and row + 1 < len(off) and not off[row + 1] and not opens[row + 1]
-    return row - 1 if first_row_is_the_stray else row
+    off = gaps != frequency.count
+    off[off] = gaps[off] % frequency.count != 0
+    if frequency.unit == "month":  # The first or last working day of a month moves by a few days.
+        off |= np.abs(np.diff(_day_of_month(times))) > 4
+    return np.append(False, off) & ~opens
 
 
 def to_periods(
@@ -104,7 +101,7 @@ def to_periods(
 
     days = times // DAY * DAY if np.ptp(times % DAY) else times
     one_day_a_slot = sum(_gaps(days, opens).values()) == sum(_gaps(frequency.ordinals(days), opens).values())
-    if frequency.unit == "weekday" or (one_day_a_slot and first_stray(days, opens, frequency) is None):
+    if frequency.unit == "weekday" or (one_day_a_slot and not off_grid(days, opens, frequency).any()):
         at_end = frequency.unit == "month" and is_month_end(days).all()
         return Frequency("month end", size) if at_end else frequency, days
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from itertools import compress
 
@@ -15,7 +16,7 @@ from .categories import find_categories, flags_as_numbers, one_hot
 from .cells import Cells, Column, as_text, listed, matches
 from .grid import Rows, to_series
 from .header_times import HeaderTimes, find_header_times
-from .id_columns import SERIAL, find_id_columns, group_rows, may_name_series
+from .id_columns import THINGS, find_id_columns, group_rows, may_name_series
 from .numbers import MAX_MAGNITUDE, mask_codes, read_numbers
 from .read_options import ReadOptions
 from .time_columns import drop_rows_without_time, find_time_columns, joined, read_times
@@ -23,6 +24,7 @@ from .time_columns import drop_rows_without_time, find_time_columns, joined, rea
 # In a wide table, "value" may be one measure of several.
 _TARGET_NAMES = ("y", "target", "targetvalue", "value", "values")
 _COUNTERS = {"id", "index", "row", "unnamed0", "year", "quarter", "month", "week", "weekday", "day", "hour", "date"}
+_SERIAL = re.compile(r"([ _.-](id|Id|ID|no|No\.?|nbr)|[a-z](Id|ID|No))$")
 _TOTAL = r"(?i)\b(totals?|sum|summe|gesamt|all)\b"
 _NUMBER_WITH_UNIT = r"^[+-]?[\d.,]*\d ?\D{0,8}$|^[A-Z]{3} [\d.,]+$"
 
@@ -65,18 +67,20 @@ def _down(
             "recipe.past_covariates and recipe.value_columns. Give it one role."
         )
     ids = find_id_columns(cells, cells.without(*time_columns, *covariates), times.values, options)
-    ids = [column for column in ids if column not in named or len(column.texts) > 1]
-    free = cells.without(*time_columns, *covariates, *ids)
-    candidates = _likely_values(free, bool(ids)) if options.value_columns is None else named
+    candidates = named or _likely_values(cells.without(*time_columns, *covariates, *ids), bool(ids))
     found.categories = find_categories(cells, covariates, options)
     roles = dict(zip(options.covariates, covariates))
     numeric = {name: flags_as_numbers(column) for name, column in roles.items() if name not in found.categories}
-    chosen, values = _values(cells, candidates, list(numeric.values()), options, options.value_columns is not None)
+    chosen, values = _values(cells, candidates, list(numeric.values()), options, strict=bool(named))
     found.notes += mask_codes(cells.path, list(zip([*map(str, chosen), *numeric], values)), options)
     numbers, values = dict(zip(numeric, values[len(chosen) :])), values[: len(chosen)]
-    if ids and not named and len(chosen) > 1:  # One number in all the rows of several series describes the table.
-        varies = (values != values[:, :1]).any(1) | (values[:, 0] == 0) | all(len(column.texts) == 1 for column in ids)
-        chosen, values = (list(compress(chosen, varies)), values[varies]) if varies.any() else (chosen, values)
+    groups, names = group_rows(cells, ids, times.values)
+    if not named and len(chosen) > 1:
+        # One number throughout is no series if it is named like `store`, or several series share it and it is not 0.
+        is_id = np.array([bool(THINGS.fullmatch(column.key)) for column in chosen])
+        constant = (values == values[:, :1]).all(1) & (is_id | ((values[:, 0] != 0) & (len(names) > 1)))
+        if not constant.all():
+            chosen, values = list(compress(chosen, ~constant)), values[~constant]
     if covariates:
         numbers = {name: np.where(np.abs(row) > MAX_MAGNITUDE, np.nan, row) for name, row in numbers.items()}
         flags = {name: one_hot(cells, roles[name], found.categories[name]) for name in roles if name not in numbers}
@@ -85,7 +89,6 @@ def _down(
     name, count = Counter(map(str, chosen)).most_common(1)[0]
     if count > 1:
         raise InputError(f"{cells.path} has {count} columns named {name!r}. Give each its own name.")
-    groups, names = group_rows(cells, ids, times.values)
     found.id_columns, found.value_columns = [column.name for column in ids], [column.name for column in chosen]
     labels = [""] if ids and len(chosen) == 1 else found.value_columns
     series_names = [["/".join(filter(None, (name, label))) for label in labels] for name in names]
@@ -144,7 +147,7 @@ def _likely_values(free: list[Column], long: bool) -> list[Column]:
     if len(targets) == 1 and not any(column.key == "x" for column in free):
         return targets
     named = [column for column in free if column.name and column.key not in _COUNTERS]
-    return [column for column in named if not SERIAL.search(column.name)] or named
+    return [column for column in named if not _SERIAL.search(column.name)] or named
 
 
 def _values(
@@ -158,11 +161,11 @@ def _values(
         column, row = columns[n], int(words[n].argmax())
         numbers = 4 * np.count_nonzero(~np.isnan(values[n])) >= words[n].sum() or column.share(_NUMBER_WITH_UNIT) > 0.5
         if strict or numbers or column in covariates:
-            advice = "Correct it, name it in recipe.missing, or choose the series with recipe.value_columns."
-            if column in covariates:
-                advice = "A covariate holds numbers, or true and false, or else names of categories throughout."
             text = column.texts[column.codes[row]].as_py()[:60]
-            raise InputError(f"{cells.place(row, column)}: {text!r} is not a number. {advice}")
+            raise InputError(
+                f"{cells.place(row, column)}: {text!r} is not a number. Correct it, name it in recipe.missing, or "
+                "choose the series with recipe.value_columns."
+            )
     if not (chosen := list(compress(candidates, numeric))):
         raise InputError(f"{cells.path} has no column of numbers to forecast among {listed(cells.columns)}")
     return chosen, values if numeric.all() else values[numeric]

@@ -71,13 +71,12 @@ def find_time_columns(cells: Cells, options: ReadOptions) -> list[Column]:
     clocks = [column for column in others if column.share(CLOCK) > 0.5]
     if not clocks or not _repeats(cells, main, clocks, options):
         return [main]
-    starts = [column for column in clocks if re.search("start|begin|from|^von", column.key)]
-    if len(clocks) > 1 and len(starts) != 1:
+    if len(clocks) > 1:
         raise InputError(
             f"{cells.path}: any of {listed(clocks)} may be the time of day. Name one after the date, as in "
             f"recipe.time_column=[{main},{clocks[0]}]."
         )
-    return [main, *(starts or clocks)]
+    return [main, *clocks]
 
 
 def _has_clock(column: Column) -> bool:
@@ -94,7 +93,8 @@ def _repeats(cells: Cells, time: Column, rivals: list[Column], options: ReadOpti
 def _main_column(cells: Cells, options: ReadOptions) -> Column:
     keys = {column.key: column for column in cells.columns[::-1]}
     named = [keys[name] for name in TIME_NAMES if name in keys]
-    if dated := [column for column in dict.fromkeys([*named, *cells.columns]) if column.share(DATE) > 0.5]:
+    candidates = (column for column in dict.fromkeys([*named, *cells.columns]) if column.cells.type != pa.float64())
+    if dated := [column for column in candidates if column.share(DATE) > 0.5]:
         return _among_dates(cells, dated, options) if len(dated) > 1 else dated[0]
     named += [column for column in cells.columns if re.fullmatch(_OTHER_NAMES, column.key)]
     index = cells.columns[0]  # as pandas writes it
@@ -147,9 +147,8 @@ def read_times(cells: Cells, columns: list[Column], options: ReadOptions) -> Tim
     first = times.values[0].astype("M8[us]").item() if times.dated else f"step {times.values[0]}"
     how = f" ({times.reading}: {columns[0].sample[0][:40]!r} is {first}{' UTC' * bool(times.zone)})"
     cells.notes.append(f"Times are from {listed(columns) or 'the first column'}{how * bool(times.reading)}.")
-    return times._replace(
-        ending=times.ending or bool(re.search("ending|^he$|(interval|period|hour)end", columns[-1].key))
-    )
+    named_as_end = re.search("ending|^he$|(interval|period|hour)end", columns[-1].key)
+    return times._replace(ending=times.ending or bool(named_as_end))
 
 
 def joined(columns: list[Column]) -> Column:

@@ -192,18 +192,13 @@ def _words(date: str) -> str:
 
 
 def _with_period_marks(texts: pa.Array, key: str) -> pa.Array:
-    """202107 is a week, and 20213 a quarter, if the column's name says so. 2021-07 also is if others run past 13."""
+    """202107, 2021-07 and 07/2021 are weeks, and 20213 is a quarter, if the column's name says so."""
     if re.search("quarter|qtr", key):
         return pc.replace_substring_regex(texts, r"^(\d{4})[-/. ]?0?([1-4])$", r"\1q\2")
-    if named := re.search("week|wk|woche|kw$", key):
-        texts = pc.replace_substring_regex(texts, r"^(\d\d?)[-/.]((?:19|20)\d\d)$", r"\2-\1")
-    if not matches(texts, _YEAR_AND_WEEK).all():
-        return texts
-    numbers = np.unique(pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\2\3").cast(pa.int64()))
-    several_a_year = len(pc.unique(pc.utf8_slice_codeunits(texts, 0, 4))) < len(texts)  # 2014-15 is a fiscal year.
-    late = (numbers > 13).sum() > 1 and "month" not in key and matches(texts, r"^\d{4}\D").all()
-    if named or (several_a_year and late):
-        return pc.replace_substring_regex(texts, _YEAR_AND_WEEK, r"\1w\2\3")
+    if re.search("week|wk|woche|kw$", key):
+        weeks = pc.replace_substring_regex(texts, r"^(\d\d?)[-/.]((?:19|20)\d\d)$", r"\2-\1")
+        if matches(weeks, _YEAR_AND_WEEK).all():
+            return pc.replace_substring_regex(weeks, _YEAR_AND_WEEK, r"\1w\2\3")
     return texts
 
 
