@@ -65,14 +65,8 @@ def _read(path: Path, reading: Reading, seen: set[Path]) -> Iterable[Entry]:
     name = path.name.lower()
     if path.is_dir():
         return _read_folder(path, reading, seen)
-    if has_audio_suffix(name):
-        raise InputError(f"{path} is one recording. Name a corpus, which lists recordings with their transcripts.")
-    if inner_suffix(path) in (".tar", ".tgz"):
-        raise InputError(f"{path} is an archive. Unpack it first.")
-    if name.endswith((".xls", ".ods")):
-        raise InputError(f"{path} is not a text file. Save it as XLSX or CSV.")
-    if name.endswith((".srt", ".vtt")):
-        raise InputError(f"{path} holds subtitles. Name the folder that holds them and their recordings.")
+    if has_audio_suffix(name) or inner_suffix(path) in (".srt", ".vtt", ".tar", ".tgz", ".xls", ".ods"):
+        raise InputError(f"{path} is not a corpus. Name an unpacked folder, or a CSV, XLSX, JSON or Parquet index.")
     if name.endswith(SHARD_SUFFIXES):
         return read_parquet(path, reading)
     if name.removesuffix(".txt") in ("wav.scp", "text", "segments") and kaldi_file(path.parent, "wav.scp"):
@@ -101,22 +95,19 @@ def _read_folder(folder: Path, reading: Reading, seen: set[Path]) -> Iterable[En
     unusable: list[Entry] = []
     for layouts in _layouts(folder, list(children.values()), reading, seen):
         sensible: dict[str, tuple[list[Entry], Reading]] = {}
-        doubts = {}
         for name, read in layouts.items():
             try:
                 entries = list(read(trial := replace(reading, notes=[], warnings=[])))
-            except Ambiguous as error:
-                doubts[name] = error
+            except Ambiguous:
+                raise
             except InputError as error:
                 failures.append(error)
             else:
                 unusable = unusable or entries
                 sensible |= {name: (entries, trial)} if any(_usable(entries)) else {}
-        if len(doubts) == 1 and not sensible:
-            raise doubts.popitem()[1]
-        if doubts or (len(sensible) > 1 and len({frozenset(_usable(found)) for found, _ in sensible.values()}) > 1):
+        if len(sensible) > 1 and len({frozenset(_usable(entries)) for entries, _ in sensible.values()}) > 1:
             raise Ambiguous(
-                f"{folder} can be read in several ways: {', '.join([*sensible, *doubts][:8])}. "
+                f"{folder} can be read in several ways: {', '.join([*sensible][:8])}. "
                 f"Name one, or a list of them, with {reading.key(SPLIT_KEYS[reading.split or 'train'])}."
             )
         for entries, trial in sensible.values():

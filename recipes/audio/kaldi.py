@@ -92,17 +92,10 @@ def _read_texts(path: Path, reading: Reading) -> dict[str, str | Refused]:
 
 
 def _read_map(path: Path | None, reading: Reading) -> dict[str, str | Refused]:
-    """Reads lines of `id value`, also where a spreadsheet has quoted them or put its delimiter after the ids."""
-    if path is None:
-        return {}
-    text = reading.text(path)
-    lines = [line for _, line in text.lines()]
-    marks = (d for d in ";," if 2 * len({line.split(d)[0] for line in lines if d in line.split()[0]}) > len(lines))
-    delimiter = next(marks, "\t")
+    """Reads lines of `id value`."""
     values: dict[str, str | Refused] = {}
-    for number, cells in split(text, delimiter):
-        if line := ("\t" if delimiter == "\t" else " ").join(cells).strip().lstrip(",;"):
-            key, *rest = line.split(maxsplit=1)
-            if values.setdefault(key, value := "".join(rest)) != value:
-                values[key] = Refused(f"{path}:{number}", f"repeats the id {key} with another value")
+    for number, cells in split(reading.text(path), "\t") if path else ():
+        key, *rest = "\t".join(cells).strip().split(maxsplit=1)
+        if values.setdefault(key, value := "".join(rest)) != value:
+            values[key] = Refused(f"{path}:{number}", f"repeats the id {key} with another value")
     return values

@@ -15,6 +15,7 @@ import xxhash
 
 from resilient import InputError
 
+from ..files.compression import library_errors, require_plain_file
 from .cache import cache_folder, store
 from .clip import Clip, Entry, Refused
 from .manifest import flattened
@@ -47,21 +48,17 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
-    if not path.is_file():
-        raise InputError(f"{path} is missing, or is not a plain file")
-    try:
-        # From a map, a damaged length cannot make the library set aside more memory than the file has.
-        with pyarrow.memory_map(str(path)) as file:
-            if path.suffix.lower() == ".parquet":
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE, use_threads=False)
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            for batch in batches:
-                batch.validate(full=True)  # The library follows offsets unchecked, even out of its memory.
-                for first in range(0, len(batch), _ROWS_AT_ONCE):
-                    yield from batch.slice(first, _ROWS_AT_ONCE).to_pylist()
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError) as error:
-        raise InputError(f"{path} is damaged, or is not {path.suffix[1:].title()}: {str(error)[:200]!r}") from None
+    require_plain_file(path)
+    # From a map, a damaged length cannot make the library set aside more memory than the file has.
+    with library_errors(path, "is damaged"), pyarrow.memory_map(str(path)) as file:
+        if path.suffix.lower() == ".parquet":
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        for batch in batches:
+            batch.validate(full=True)  # The library follows offsets unchecked, even out of its memory.
+            for first in range(0, len(batch), _ROWS_AT_ONCE):
+                yield from batch.slice(first, _ROWS_AT_ONCE).to_pylist()
 
 
 def _unpacked(value: Any) -> Any:

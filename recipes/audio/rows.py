@@ -11,7 +11,7 @@ from .columns import Columns, Fields, take_audio, take_speaker, take_text
 from .messages import counted, listed
 from .paths import AudioFinder
 from .reading import Reading, split_of
-from .segments import Times, channels, named_times, require_no_other_times, settle_unit, unit_of
+from .segments import Times, channels, checked_times, named_times, require_no_other_times, unit_of
 
 Row = tuple[str, Fields] | Refused  # A row comes with its place in the file.
 
@@ -35,7 +35,7 @@ def read_rows(
     if not columns.given("text"):
         take_text(columns)
     has_ends = times.end or times.duration
-    times = settle_unit(columns, times)
+    times = checked_times(columns, times)
     if "speaker" not in columns.roles:
         take_speaker(columns)
     found = [

@@ -33,11 +33,9 @@ _SECONDS_IN = {"ms": 0.001, "minutes": 60}
 _TOLERANCE_SECONDS = 0.1
 _TRIED_UNITS = ("s", "ms", "samples")
 _DIGIT, _DATE = re.compile(r"\d"), re.compile(r"\d+[-/.]\d+[-/.]\d+")
-_FASTEST = 25  # characters a second, over many clips
 
 
 class _Span(NamedTuple):
-    row: Fields
     end: float
     seconds: float
     recording: float  # its length
@@ -109,8 +107,8 @@ def named_times(columns: Columns) -> Times:
     return Times(start, end, duration or (start and named("duration")), columns.reading.options.time_unit or "s")
 
 
-def settle_unit(columns: Columns, times: Times) -> Times:
-    """Bare numbers are seconds, unless the recordings rule that out."""
+def checked_times(columns: Columns, times: Times) -> Times:
+    """The times must lie within the recordings, unless each of those is as long as its segment."""
     spans = _spans(columns, times)
     are_cut = _have_lengths(spans, [span.recording for span in spans])
     if are_cut and any(span.end > span.recording + MAX_OVERSHOOT_SECONDS for span in spans):
@@ -118,13 +116,11 @@ def settle_unit(columns: Columns, times: Times) -> Times:
         return Times()
     if 2 * sum(span.end > 10 * span.recording for span in spans) <= len(spans):
         return times
-    tried = {unit: _spans(columns, times._replace(unit=unit)) for unit in _TRIED_UNITS}
-    sensible = [unit for unit, spans in tried.items() if _fit(spans) and _can_be_said(columns, spans)]
-    if times.end and times.duration:  # Of several, a duration in seconds may confirm one.
+    if times.end and times.duration:  # A duration in seconds shows the unit of the others, as in SpeechBrain's lists.
         stated = [span.seconds for span in _spans(columns, Times(times.start, duration=times.duration))]
-        sensible = [unit for unit in tried if _have_lengths(tried[unit], stated)] or sensible
-    if len(sensible) == 1 and not columns.reading.options.time_unit:
-        return times._replace(unit=sensible[0])
+        for reading in (times._replace(unit=unit) for unit in ("ms", "samples")):
+            if _have_lengths(_spans(columns, reading), stated):
+                return reading
     used = list(filter(None, (times.start, times.end or times.duration)))
     raise Ambiguous(
         f"{columns.path}: the times in {columns.shown(used)} lie far past the ends of the recordings. Give their unit "
@@ -176,7 +172,7 @@ def _spans(columns: Columns, times: Times) -> list[_Span]:
         with contextlib.suppress(ValueError):
             start, end = times.span(row, functools.partial(columns.header, row))
             if (start or end) and (header := columns.header(row)):
-                found.append(_Span(row, end or start, (end or start) - start, header.seconds))
+                found.append(_Span(end or start, (end or start) - start, header.seconds))
     return found
 
 
@@ -186,10 +182,6 @@ def _fit(spans: Sequence[_Span]) -> bool:
 
 def _have_lengths(spans: Sequence[_Span], lengths: Sequence[float]) -> bool:
     return bool(spans and lengths) and all(abs(s.seconds - n) < _TOLERANCE_SECONDS for s, n in zip(spans, lengths))
-
-
-def _can_be_said(columns: Columns, spans: Sequence[_Span]) -> bool:
-    return sum(len(str(columns.cell(span.row, "text"))) - _FASTEST * span.seconds for span in spans) <= 0
 
 
 def _question(columns: Columns, problem: str, suspects: list[str]) -> str:

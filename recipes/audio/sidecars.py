@@ -15,8 +15,7 @@ from resilient import InputError
 
 from ..files.text import Text
 from .clip import Entry, Refused
-from .columns import Fields, spaced
-from .decode import read_header
+from .columns import Fields
 from .messages import listed
 from .paths import AudioFinder, has_audio_suffix
 from .reading import Ambiguous, Reading, field_name
@@ -75,7 +74,7 @@ def _sidecars(files: Sequence[Path], recordings: set[str]) -> Sidecars:
 
 
 def _one_microphone(folder: Path, names: dict[Path, str], sidecars: Sidecars, reading: Reading) -> dict[Path, str]:
-    """Pairs a_mic1.flac and a_mic2.flac with a.txt. If they are equally long, either gives the same corpus."""
+    """Pairs a_mic1.flac and a_mic2.flac with a.txt. Any other last word may number the parts of a recording."""
     tagged: dict[str, dict[Path, str]] = defaultdict(dict)
     for path, name in names.items():
         if match := re.fullmatch(r"(.+)[-_. ]([^-_. ]+)", name):
@@ -85,13 +84,8 @@ def _one_microphone(folder: Path, names: dict[Path, str], sidecars: Sidecars, re
     tags = given[:1] or sorted(tagged, key=lambda tag: (-len(tagged[tag]), tag))
     if not tags:
         return {}
-    sampled = set(spaced(list(tagged[tags[0]].values())))
-    lengths: dict[str, list[float]] = defaultdict(list)
-    for path, name in (item for tag in tags for item in tagged[tag].items() if item[1] in sampled):
-        lengths[name] += [header.seconds] if (header := read_header(str(path))) else []
-    are_parts = any(re.fullmatch(r"(p|pt|part|seg|segment|chunk|clip)?\d+", tag) for tag in tags)
     key = reading.key("audio_column")
-    if not given and (are_parts or any(max(found) - min(found) > 0.1 for found in lengths.values() if found)):
+    if not given and not all(re.fullmatch(r"mic\d+", tag) for tag in tags):
         raise Ambiguous(
             f"{folder}: the recordings whose names end in {listed(tags)} share a transcript, and may be parts of it. "
             f"If one kind holds all of it, name that, as in {key}={tags[0]}."

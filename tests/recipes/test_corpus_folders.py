@@ -92,9 +92,9 @@ def test_a_cue_with_broken_times_is_reported(tmp_path):
         {
             "t/u.txt": "one two",
             "t/v.txt": "three four",
-            "u-head.wav": 1,
-            "u-lapel.wav": 1,
-            "v-head.wav": 2,
+            "u-mic1.wav": 1,
+            "u-mic2.wav": 1,
+            "v-mic1.wav": 2,
             "a.txt": "x",
         },
         {
