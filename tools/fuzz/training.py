@@ -49,7 +49,7 @@ def train(settings: Settings, folder: Path) -> None:
     """What a rank does, without its signals and its exit."""
     job, supervisor = (
         plan(settings, folder),
-        SimpleNamespace(signal=0, slow=False, hang_timeout_s=60, watch=HangWatch(None, 60)),
+        SimpleNamespace(signal=0, slow=False, must_regroup=False, hang_timeout_s=60, watch=HangWatch(None, 60)),
     )
     folder.mkdir(exist_ok=True)
     if (folder / "final").exists():

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -92,6 +93,12 @@ def own_recipe():
     return {}
 
 
+def speech_data():
+    soundfile.write("monday.wav", 0.3 * np.sin(np.arange(32000) / 5), 16000)
+    Path("calls.csv").write_text("path,start,end,text\nmonday.wav,0,1,good morning\nmonday.wav,1,2,thank you\n")
+    return {}
+
+
 def timeseries_data():
     Path("visitors.csv").write_text("date,museum,zoo\n2024-05-30,410,1210\n2024-05-31,388,1175\n")
     return {}
@@ -102,6 +109,7 @@ SETUPS = {
     "README.md": readme,
     "tts.md": tts,
     "asr.md": asr,
+    "speech-data.md": speech_data,
     "timeseries.md": timeseries,
     "timeseries-data.md": timeseries_data,
 }

@@ -81,7 +81,9 @@ def check(words):
 
 def _python(arguments):
     first, *rest = arguments[arguments[0] == "-P" :]
-    if first != "-m":
+    if first == "-c":
+        compile(rest[0], "-c", "exec")
+    elif first != "-m":
         if not Path(first).exists():  # else it is one of the page's own files, which has been run
             _script(ROOT / first, rest)
     elif rest[0] in ("resilient.train", "resilient.check"):
