@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ def read_bytes(path: Path) -> bytes:
 def require_plain_file(path: Path) -> None:
     """A pipe or a device might never end."""
     if not path.is_file():
-        raise InputError(f"{path} is not a plain file" if path.exists() else f"{path} does not exist")
+        raise InputError(f"{path} is not a plain file" if os.path.lexists(path) else f"{path} does not exist")
 
 
 def require_size(path: Path, unpacked: int) -> None:

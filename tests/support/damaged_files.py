@@ -79,7 +79,10 @@ def tables(target):
     yield one_file("a.parquet", formats.arrow_sample(described)), "cannot be read as Parquet"
     yield one_file("a.parquet", {"start": pa.array([2**62], pa.timestamp("us")), "target": [[1.0]]}), "a.parquet"
     yield one_file("a.parquet", {"target": pa.ListArray.from_arrays([0, 1], far)}), "a.parquet"
-    yield one_file("a.parquet", {"date": pa.array([0, 2**62], pa.timestamp("us")), "y": [1, 2]}), "years 1 to 9999"
+    yield (
+        one_file("a.parquet", {"date": pa.array([0, 2**62], pa.timestamp("us")), "y": [1, 2]}),
+        "date value out of range",
+    )
     yield one_file("a.csv", b"date,y\n2021-01-01,1" + b"," * 60_000 + b"2\n"), "line 2 has 60,002 cells"
     yield one_file("a.csv", b"date,y\n2021-01-01,1" + b"," * 9000 + b"\n" * 9000), "line 2 has 9,002 cells"
     yield Case({}, {"path": "a.csv"}, {"a.csv": "pipe"}), "not a plain file"
@@ -96,11 +99,11 @@ def speech(target):
     for audio in ({"array": [0.1], "sampling_rate": 2**62}, {"array": 0.1, "sampling_rate": 8000}):
         yield one_file("a.arrow", {"audio": [audio], "text": ["a"]}, decode=True), "its audio cannot be read"
     yield one_file("cuts.jsonl", json.dumps(LHOTSE_CUT).encode(), decode=True), "holds a wrong value"
-    yield one_file("a.csv", b"a.wav" + b",a" * 5000), "not clear which column holds the transcripts"
+    yield one_file("a.csv", b"a.wav" + b",a" * 5000), "has 5,001 columns, and the limit is 500"
     yield one_file("a.txt", b" " * 900_000 + b"a"), "is not a corpus index"
     yield edited(sample(target, "b.lab"), "a.txt", b"1 2" + b" " * 900_000 + b"3"), None
     looped = replaced_by("1-2.trans.txt", sample(target, "trans.txt"), "corpus/wavs/1-2.trans.txt")
-    yield looped, "cannot be read"
+    yield looped, "is not a plain file"
     yield replaced_by("pipe", sample(target, "metadata.csv"), "corpus/metadata.csv"), "not a plain file"
 
 

@@ -45,7 +45,7 @@ def delimited_cells(path: Path, data: bytes, options: ReadOptions) -> Cells:
     start = sum(map(len, lines[:above]))
     # Counting takes time, and matters only if the table is wide or a cell may hold a line break.
     count = data.count(b"\n", 0, -1) + 1 if len(names) > 20 or data.find(b'"', start) > 0 else 0
-    _refuse_sparse(path, names, count, len(data))
+    _refuse_sparse(path, names, heads[separator], count, len(data))
     notes = [f"Cells are separated by {_SEPARATORS[separator]}, {note}."]
 
     # The quick way is for a table in which each line is a full row.
@@ -79,7 +79,7 @@ def workbook_cells(path: Path, options: ReadOptions) -> Cells:
         raise InputError(f"{path}: name the sheet to read with recipe.sheet. It has {listed(sheets) or 'no cells'}.")
     filled = dict(head := sheets[chosen[0]])
     names, above, note = _find_header(path, head[:_HEAD_LINES], options)
-    _refuse_sparse(path, names, max(filled), sum(map(len, filled.values())))
+    _refuse_sparse(path, names, head, max(filled), sum(map(len, filled.values())))
     rows = ((number, filled.get(number, [])) for number in range(above + 1, max(filled) + 1))
     return Cells(path, *_columns(path, rows, names), notes=[f"Read sheet {chosen[0]!r}, {note}."])
 
@@ -108,10 +108,11 @@ def _types(head: list[Column], options: ReadOptions) -> list[pa.DataType]:
     return types
 
 
-def _refuse_sparse(path: Path, names: list[str], rows: int, size: int) -> None:
+def _refuse_sparse(path: Path, names: list[str], head: list[Row], rows: int, size: int) -> None:
     """Every row is filled up to the longest, so one long line could make a small file take much time and memory."""
     if names.count("") > MAX_UNNAMED or len(names) * rows > 20 * size + (1 << 20):
-        raise InputError(f"{path} has a line of {len(names):,} cells, far more than the table fills")
+        number, widest = max(head, key=lambda row: len(row[1]))
+        raise InputError(f"{path} line {number} has {len(widest):,} cells, far more than the table fills")
 
 
 def _columns(path: Path, rows: Iterator[Row], names: list[str]) -> tuple[list[Column], np.ndarray]:

@@ -13,19 +13,7 @@ import torch.distributed as dist
 from resilient.supervision import memory_files
 from resilient.trainer.checkpoints import lasting, sealed
 from tests.support.recipes import toy
-
-
-class Tally:
-    """It differs between the ranks, and enters the loss."""
-
-    def __init__(self):
-        self.total = torch.zeros(())
-
-    def state_dict(self):
-        return {"total": self.total}
-
-    def load_state_dict(self, state):
-        self.total = state["total"]
+from tests.support.recipes.counting import Tally
 
 
 def own_memory_files():
