@@ -11,7 +11,15 @@ from .columns import Columns, Fields, take_audio, take_speaker, take_text
 from .messages import counted, listed
 from .paths import AudioFinder
 from .reading import Reading, split_of
-from .segments import Times, channels, checked_times, named_times, require_no_other_times, unit_of
+from .segments import (
+    Times,
+    channels,
+    checked_times,
+    named_times,
+    require_no_other_times,
+    require_no_spoken_number,
+    unit_of,
+)
 
 Row = tuple[str, Fields] | Refused  # A row comes with its place in the file.
 
@@ -20,7 +28,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_rows(
-    path: Path, rows: Sequence[Row], reading: Reading, form: str, find: AudioFinder | None = None
+    path: Path,
+    rows: Sequence[Row],
+    reading: Reading,
+    form: str,
+    find: AudioFinder | None = None,
+    cut_at_spaces: bool = False,
 ) -> list[tuple[int, Entry]]:
     """Gives each entry with the index of its row. `form` says how the file was cut into rows."""
     filled = [row[1] for row in rows if not isinstance(row, Refused)]
@@ -36,6 +49,8 @@ def read_rows(
         take_text(columns)
     has_ends = times.end or times.duration
     times = checked_times(columns, times)
+    if cut_at_spaces and reading.split:
+        require_no_spoken_number(columns)
     if "speaker" not in columns.roles:
         take_speaker(columns)
     found = [

@@ -147,6 +147,18 @@ def require_no_other_times(columns: Columns, start: str, clips: Sequence[Clip]) 
         columns.reading.warnings.append(question)  # Almost any two small numbers fit as a start and a duration.
 
 
+def require_no_spoken_number(columns: Columns) -> None:
+    """Between spaces, a number before the transcript may be its first word, unless it is the recording's length."""
+    before = {str(int(name) - 1) for name in columns.roles.get("text", ()) if name.isdigit()}
+    for name in (name for name in columns.free if name in before and columns.mostly(name, is_number)):
+        readings = (_spans(columns, Times(end=name, unit=unit)) for unit in _TRIED_UNITS)
+        if not any(_have_lengths(spans, [span.recording for span in spans]) for spans in readings):
+            raise Ambiguous(
+                f"{columns.path}: {columns.shown([name])} may be a column, or the first word of each transcript. "
+                f"Leave it out with {_ignoring(columns, [name])}, or put a tab before the transcripts."
+            )
+
+
 def channels(columns: Columns) -> dict[str, int]:
     """The side that each cell of a column named `channel` picks, if recordings have several."""
     cells = {str(row["channel"]) for row in columns.rows if is_filled(row.get("channel"))}

@@ -60,7 +60,7 @@ def read_table(path: Path, reading: Reading) -> list[Entry]:
     header = _header(rows[:_HEAD_ROWS], exists, reading)
     form += ", without a header" if header is None else f", under the header in line {rows[header][0]}"
     named = _named(path, rows, header, 3 if best in "|\t" else 2)
-    return [entry for _, entry in read_rows(path, list(named), reading, form, find)]
+    return [entry for _, entry in read_rows(path, list(named), reading, form, find, cut_at_spaces=best == " ")]
 
 
 def read_stm(path: Path, reading: Reading) -> list[Entry]:

@@ -248,6 +248,15 @@ def test_another_column_does_not_join_the_transcript(tmp_path, files):
     assert read(write(record(tmp_path), files)) == WHOLE
 
 
+def test_a_number_that_may_begin_the_transcripts_is_not_dropped_in_silence(tmp_path):
+    path = write(record(tmp_path), {"list.txt": "x.wav 12:30 good day\ny.wav 7.5 see you\n"})
+    with pytest.raises(InputError, match=r"first word of each transcript.*ignore_columns=\[2\]"):
+        read(path)
+    assert read(path, ignore_columns=[2]) == WHOLE
+    write(tmp_path, {"list.txt": "x.wav\t12:30 good day\ny.wav\t7.5 see you\n"})
+    assert [clip[1] for clip in read(path)] == ["12:30 good day", "7.5 see you"]
+
+
 def test_times_in_a_plain_line_do_not_join_the_transcript(tmp_path):
     path = write(record(tmp_path), {"list.txt": "talk.wav 0.0 1.5 good day\ntalk.wav 2.0 3.0 see you\n"})
     with pytest.raises(InputError, match="start_column"):

@@ -225,3 +225,10 @@ def test_the_overview_says_how_the_file_was_read(tmp_path):
 def test_an_unknown_key_is_named(read):
     with pytest.raises(InputError, match="did you mean freq"):
         read(daily(1, 2), frq="D")
+
+
+@pytest.mark.parametrize(("first", "start"), [(45292, "2024-01-01"), (1, "1")])
+def test_a_header_may_hold_a_spreadsheets_serial_numbers(read, first, start):
+    header = ",".join(map(str, range(first, first + 20)))
+    found = read(f"item,{header}\n" + "".join(f"{name}{',7' * 20}\n" for name in ("bolt", "nut")))
+    assert [one.timestamps(0, 1) for one in found.series] == [[start]] * 2

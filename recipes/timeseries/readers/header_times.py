@@ -34,7 +34,8 @@ class HeaderTimes(NamedTuple):
 
     def times(self, rows: np.ndarray, columns: np.ndarray, options: ReadOptions, place: Describe) -> Times:
         """The times of the cells in the given rows and in the given ones of `labels`."""
-        header = Column("", pa.array(self.labels.values(), pa.string()).take(columns))
+        name = "date" if all(column.name.isdigit() for column in self.labels) else ""  # so 45292 is a serial number
+        header = Column(name, pa.array(self.labels.values(), pa.string()).take(columns))
         if not self.own:
             return parse_times(header, options, place)
         own = Column("", joined(self.own).cells.take(rows))
