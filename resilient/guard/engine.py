@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,8 +19,10 @@ from resilient.guard.events import EventLog, Failure
 from resilient.guard.health.soundness import Soundness
 from resilient.guard.insight.inspector import Inspector, Outside
 from resilient.guard.insight.spikes import Carriers, Spike
+from resilient.guard.mail import Mail
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.parallel.hangs import HangWatch
+from resilient.guard.parallel.single import Single
 from resilient.guard.parallel.strategy import OwnForward, Strategy
 from resilient.guard.recovery import lost_data
 from resilient.guard.recovery.history import History
@@ -31,6 +32,7 @@ from resilient.guard.recovery.lost_device import Evidence, LostDevice, Suspect
 from resilient.guard.recovery.probes import Probes
 from resilient.guard.recovery.resolution import Resolution
 from resilient.guard.report import Report, Turn, report_of
+from resilient.guard.routine import Routine
 from resilient.guard.state.objective import Objective
 from resilient.guard.state.registry import TrainState, is_guards_own
 from resilient.guard.state.schema import check_format, check_guard_state
@@ -38,28 +40,13 @@ from resilient.guard.state.snapshots import Snapshot, SnapshotStore
 from resilient.guard.state.transfer import Tensors
 from resilient.guard.state.whole import parts_of_the_first_ranks, whole_on_the_first_rank
 from resilient.guard.step.batches import Batch, LossFunction, MicroBatch, Named
+from resilient.guard.step.update import Update
 from resilient.guard.step.vote import Flags
 from resilient.guard.torch_internals import patches
 from resilient.guard.updater import Updater
 
 FORMAT = 1  # of `state_dict`
 Depth = Literal["state", "loss", "final"]
-
-
-@dataclass
-class Mail:
-    """Messages between the ranks. They travel with a window's vote, so a step without any has no more collectives."""
-
-    outbox: list[Any] = field(default_factory=list)
-    inbox: list[Any] = field(default_factory=list)
-
-    def send(self, message: Any) -> None:
-        """Every rank can take `message` once the present window has closed. Not collective."""
-        self.outbox.append(message)
-
-    def take(self) -> list[Any]:
-        messages, self.inbox = self.inbox, []
-        return messages
 
 
 class Engine:
@@ -102,6 +89,10 @@ class Engine:
         self.pending = 0  # the micro-batches in the open window
         self._lost = 0  # samples of the present attempt, which all its losses share
         self._started, self._draws = False, rng.Draws(self.ranks.device)
+        self._routine: Routine | None = None
+        if type(strategy) is Single and (updater := self._updaters.get(None)):
+            own = probes[state.objectives[0]]
+            self._routine = Routine(strategy, own, updater, interventions, inspector, self._draws, options)
         strategy.prepare()
         self._watch = HangWatch(None if supervised else self.ranks, options.hang_timeout_s)
 
@@ -113,6 +104,15 @@ class Engine:
         """Train on one micro-batch. The `last` of a window closes it; a full window has `accumulation` of them."""
         self._watch.steps += 1
         with self._watch:
+            if (routine := self._routine) and last and accumulation == 1 and callable(loss) and not self.mail.outbox:
+                outcome = routine.step(loss, batch)
+                if isinstance(outcome, Report):
+                    if self.hooks.after_update:
+                        self.hooks.after_update()
+                    return self._with_news(outcome)
+                if routine.window:
+                    return self._take_over_from(routine, outcome)
+            self._end_routine()
             if not ((updater := self._updaters.get(None)) and callable(loss)):
                 self._check_names(loss)
             if not self.pending:
@@ -149,6 +149,7 @@ class Engine:
         to be used, so a loss that is far above its best has no time left to come back. With `snapshot`, sound weights
         become a state to go back to.
         """
+        self._end_routine()
         with self._watch:
             if depth == "state":
                 return self._soundness.check()
@@ -164,6 +165,7 @@ class Engine:
 
     def give_up(self, failure: Failure) -> None:
         """Skip, roll back or stop, as the policy says of a failure that the caller has found."""
+        self._end_routine()
         self._interventions.give_up(failure)
 
     def own_forwards(self) -> AbstractContextManager[OwnForward]:
@@ -190,6 +192,7 @@ class Engine:
         return {"format": FORMAT, **saved}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._end_routine()
         state = self.state
         check_format(saved, FORMAT)
         if state.weights.sharded:
@@ -203,6 +206,7 @@ class Engine:
 
     def start(self, trusted: bool = True) -> None:
         """Take the state as it is now, after whatever the caller has loaded, as the first one to go back to."""
+        self._end_routine()
         if self.state.weights.is_lazy():
             raise InputError("the model has lazy modules; run one forward before the first step")
         for updater in self._updaters.values():
@@ -212,6 +216,7 @@ class Engine:
 
     def snapshot(self) -> Snapshot | None:
         """Of the present state, which has been verified. Only a keeper gets one, and only if there is room."""
+        self._end_routine()
         return self._history.snapshot()
 
     def keep_snapshots_in(
@@ -225,21 +230,45 @@ class Engine:
 
     def restore(self, saved: Packed | None) -> None:
         """Load on every rank what the keepers have read: all that a rollback rewinds."""
+        self._end_routine()
         self._history.restore(saved)
 
     def is_damaged(self) -> bool:
         """Unlike `verify`, it repairs nothing, so it may be asked after a stop."""
+        self._end_routine()
         return self._history.find_damage() is not None
 
     # The parts of a step
 
     def _report(self, turns: list[Turn], with_events: bool = True) -> Report:
-        state, events = self.state, self.events
-        report = report_of(turns, state.step, state.counters.attempt, state.precision.name)
+        state = self.state
+        return self._with_news(report_of(turns, state.step, state.counters.attempt, state.precision.name), with_events)
+
+    def _with_news(self, report: Report, with_events: bool = True) -> Report:
+        events = self.events
         if not self.pending and (events.untaken or events.untaken_warnings or self._inspector.vitals):
             report.events = events.take() if with_events else ()
             report.warnings, report.vitals = events.take_warnings(), self._inspector.take_vitals()
         return report
+
+    def _take_over_from(self, routine: Routine, failed: Update | None) -> Report:
+        """A step whose pass was unusual, or whose update has `failed`."""
+        window, updater, self._lost = routine.window, self._updaters[None], 0
+        routine.end()
+        self._inspector.begin_attempt()
+        turns = []
+        if failed:
+            updater.has_failed_everywhere(failed)
+            self.state.weights.clear_gradients()
+        else:
+            self._window = window
+            turns = self._close_window(updater, 1, first=True)
+        self._end_attempt(updated=bool(turns))
+        return self._report(turns)
+
+    def _end_routine(self) -> None:
+        if self._routine:
+            self._routine.end()
 
     def _check_names(self, loss: object) -> None:
         names = [name for name in self._updaters if name is not None]
@@ -323,7 +352,8 @@ class Engine:
         return [turn] if turn else []
 
     def _evidence(self) -> Evidence:
-        suspects = [Suspect.of(own) for own in self._window or self._closing]
+        window = self._window or self._closing or (self._routine.window if self._routine else [])
+        suspects = [Suspect.of(own) for own in window]
         return Evidence(suspects, self.state.precision.name, self.state, self._history.snapshots.held)
 
     def _count_samples(self, resolution: Resolution, first: bool) -> None:
@@ -353,6 +383,8 @@ class Engine:
         if updated:
             self._inspector.end_attempt(self._carriers)
         self._soundness.after_attempt(updated)
+        if updated and self._routine:
+            self._routine.plan()
 
     def _carriers(self, objective: Objective, spike: Spike) -> Carriers:
         return self._updaters[objective.name].search.carriers(spike)

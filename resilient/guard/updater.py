@@ -34,14 +34,14 @@ class Updater:
         self._objective, self._state, self._strategy = probes.objective, probes.state, probes.strategy
         self._history, self._ranks, self._events = probes.history, probes.ranks, interventions.events
         self.monitor = HealthMonitor(probes, self._events, options)
-        self._outliers = Outliers(probes, self._events)
-        self._checks = LearningChecks(self._state.weights, self._objective, self._ranks)
+        self.outliers = Outliers(probes, self._events)
+        self.checks = LearningChecks(self._state.weights, self._objective, self._ranks)
         self.search = Search(probes)
         self._is_unheard = False  # the sampled window was compiled code
         self._key = self._ranks.unique_key()
 
     def start(self) -> None:
-        self._events.warn_all(self._checks.at_start())
+        self._events.warn_all(self.checks.at_start())
 
     def open_window(self, accumulation: int) -> None:
         state, precision = self._state, self._state.precision.name
@@ -86,11 +86,11 @@ class Updater:
         passes = vote.passes(limits)
         if not passes:
             unlimited = limits._replace(scale=math.inf)
-            if vote.passes(unlimited) and self._outliers.is_a_rare_event(window):
+            if vote.passes(unlimited) and self.outliers.is_a_rare_event(window):
                 limits, passes = unlimited, True
-        if passes and not self._outliers.need_an_experiment(window, vote):
+        if passes and not self.outliers.need_an_experiment(window, vote):
             return None
-        health = Health(self.monitor.blow_up, self._outliers.examine)
+        health = Health(self.monitor.blow_up, self.outliers.examine)
         announce = partial(self._events.announce, loss=self._objective.name)
         resolution = WindowRecovery(self._probes, health, announce, window, accumulation, limits).run(vote)
         self._events.warn_all(resolution.warnings)
@@ -99,7 +99,7 @@ class Updater:
 
     def update(self, window: list[MicroBatch], vote: Vote, doubtful: bool) -> Turn | None:
         """Apply a window that has passed its vote. None if no rank could."""
-        state, objective, checks = self._state, self._objective, self._checks
+        state, objective, checks = self._state, self._objective, self.checks
         if doubtful:
             state.weights.buffers.put_back()
         self._strategy.commit(vote)
@@ -109,12 +109,12 @@ class Updater:
         state.counters = policy.before_update(state.counters, scheduled_rate := objective.learning_rate)
         rate = scheduled_rate * state.counters.lr_scale
         self._history.snapshots.before_state_changes()
-        cap = self._outliers.before_update(window, vote)
+        cap = self.outliers.before_update(window, vote)
         self._inspector.before_update(objective, total_rate)
         traced = state.step < self._interventions.trace_updates_until
-        update = self._strategy.update(objective, partial(apply_update, state, objective, vote, cap, traced))
-        self._history.failed_update = update.failure
-        if (update.failure or update.origin) and self._has_failed_everywhere(update):
+        apply = partial(apply_update, state, objective, vote.grad_norm, vote.loss, cap, traced)
+        update = self._strategy.update(objective, apply)
+        if self.has_failed_everywhere(update):
             return None
         self._inspector.after_update(objective)
         count = vote.weight / self._ranks.size if vote.total.counted else 0.0
@@ -131,9 +131,9 @@ class Updater:
             self._finish_sample(sample, window[0])
         return Turn(objective.name, vote, update.clip_limit, rate)
 
-    def _has_failed_everywhere(self, update: Update) -> bool:
+    def has_failed_everywhere(self, update: Update) -> bool:
         """The vote is over. A failure on some ranks is left for the next one, and they then copy the others' update."""
-        interventions = self._interventions
+        interventions, self._history.failed_update = self._interventions, update.failure
         interventions.update_origin = interventions.update_origin or update.origin
         if update.failure == OUT_OF_MEMORY and self._ranks.all_came(f"{self._key}/{self._state.counters.attempt}"):
             interventions.give_up(explanations.failed_update(range(self._ranks.size)), self._objective)

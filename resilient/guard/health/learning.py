@@ -93,12 +93,21 @@ class LearningChecks:
             return False
         return self._objective.shows_gradients and not name.startswith(f"{OUTSIDE}.")
 
+    def quiet_updates(self) -> int:
+        """Those to come that have nothing to check, if their rate is above 0."""
+        is_young = not self._updates or (self._waiting and self._updates < UNUSED)
+        return 0 if is_young else STUCK_RATE - 1 - self._updates % STUCK_RATE
+
+    def pass_over(self, updates: int) -> None:
+        """In place of `count_update`, for so many quiet ones."""
+        self._updates, self._at_rate_zero = self._updates + updates, 0
+
     def count_update(self, rate: float) -> None:
-        """Before each. After the first `UNUSED`, few have anything to check."""
+        """Before each."""
+        self.due = rate <= 0 or not self.quiet_updates()
         self._updates += 1
         self._rate, self._at_rate_zero = rate, (self._at_rate_zero + 1) * (rate == 0)
         self._highest_rate = max(self._highest_rate, rate)
-        self.due = self._updates <= UNUSED or self._updates % STUCK_RATE == 0 or rate <= 0
 
     def before_update(self) -> Warnings:
         """While the gradients are there. It reads from the device only for parameters that have had none yet."""

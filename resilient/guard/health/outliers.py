@@ -42,6 +42,7 @@ class Outliers:
         self._history, self._ranks, self._events = probes.history, probes.ranks, events
         self._updates = self._capped = 0
         self._typical = 0.0  # a running geometric mean
+        self.largest_usual = math.inf  # a larger gradient stands out
         self._ranges = UsualRanges()
         self._has_codes = False  # some rank has found one, so every batch is looked at
         self._codes: set[tuple[str, float]] = set()  # that this rank has found, by array. They need no more trials.
@@ -54,8 +55,8 @@ class Outliers:
     def need_an_experiment(self, window: list[MicroBatch], vote: Vote) -> bool:
         """Codes are also looked for now and then, since the typical gradient may be theirs."""
         self._cap = 1.0
-        stands_out = vote.largest_gradient > self._objective.trend.tolerance * t.OUTLIER * self._typical > 0
-        if not (stands_out or self._has_codes or self._updates < FIRST or self._updates % (2 * t.INTERVAL) == 0):
+        stands_out = vote.largest_gradient > self.largest_usual
+        if not stands_out and self.quiet_updates():
             return False
         # A type's limit often stands in a mask. If it did harm, the loss would be huge.
         suspect = any(
@@ -64,6 +65,10 @@ class Outliers:
             for odd in found.values()
         )
         return any(self._ranks.gather(suspect))
+
+    def quiet_updates(self) -> int:
+        """Until a batch is next looked at, if no gradient stands out."""
+        return 0 if self._has_codes or self._updates < FIRST else (-1 - self._updates) % (2 * t.INTERVAL)
 
     def is_a_rare_event(self, window: list[MicroBatch]) -> bool:
         """Whether a large value lies in an array that is usually next to constant, as a claim or a reward does.
@@ -79,17 +84,21 @@ class Outliers:
         return any(self._ranks.gather(rare))
 
     def before_update(self, window: list[MicroBatch], vote: Vote) -> float:
-        """Learns what is usual. Returns the factor by which the window's gradient is to be capped. Not collective."""
-        size = vote.largest_gradient
-        if size > 0 and self._cap == 1:
+        """Returns the factor by which the window's gradient is to be capped. Not collective."""
+        self.learn(window, vote.largest_gradient if self._cap == 1 else 0.0)
+        return self._cap
+
+    def learn(self, window: list[MicroBatch], size: float) -> None:
+        """What is usual, from a window whose gradient has that size."""
+        if size > 0:
             kept = min(size, t.OUTLIER * self._typical)
             self._typical = self._typical**0.9 * kept**0.1 if self._typical else size
             if self._updates < t.YOUNG:  # the first may have been an outlier itself
                 self._typical = min(self._typical, t.OUTLIER * size)
+            self.largest_usual = self._objective.trend.tolerance * t.OUTLIER * self._typical
         if self._updates < t.YOUNG or self._updates % SAMPLE_EVERY == 0:
             self._ranges.sample(window[0].batch.data)
         self._updates += 1
-        return self._cap
 
     def _find(self, window: list[MicroBatch]) -> Found:
         found = {

@@ -117,9 +117,11 @@ class LossTrend:
 
     def observe(self, loss: float, peak: float, rate: float, step: int, doubtful: bool = False) -> None:
         """Take in an applied update. A `doubtful` one counts as high, and says nothing else."""
+        self.observe_judged(loss, peak, rate, step, doubtful or loss > self.ceiling, doubtful)
+
+    def observe_judged(self, loss: float, peak: float, rate: float, step: int, high: bool, doubtful: bool) -> None:
         self.rates.append(rate)
         self.distance += rate
-        high = doubtful or loss > self.ceiling
         hard, excess = self.hard_batches, loss - self.center
         if high and not self.streak:
             hard.append((step, excess))

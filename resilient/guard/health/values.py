@@ -54,9 +54,9 @@ class UsualRanges:
 
     def of(self, name: str) -> Range | None:
         """From the median of each end, so that corrupt batches among them do not widen it."""
-        pairs = [(own[name].tolist(), own[name].dtype) for own in self._sampled if name in own]
+        pairs = [(own[name].tolist(), _codes(own[name].dtype)) for own in self._sampled if name in own]
         lows, highs = (
-            sorted(pair[end] for pair, dtype in pairs if math.isfinite(pair[end]) and pair[end] not in _codes(dtype))
+            sorted(pair[end] for pair, codes in pairs if math.isfinite(pair[end]) and pair[end] not in codes)
             for end in (0, 1)
         )
         if not (lows and highs):
@@ -94,7 +94,11 @@ def _extremes(tensor: torch.Tensor) -> Range | None:
 
 
 def range_without_codes(tensor: torch.Tensor) -> Range | None:
-    own = _extremes(tensor)
+    return _without_codes(tensor, _extremes(tensor))
+
+
+def _without_codes(tensor: torch.Tensor, own: Range | None) -> Range | None:
+    """`own` are its extremes."""
     if own and (codes := [value for value in own if value in _codes(tensor.dtype)]):
         rest = tensor[tensor != codes[0]]
         return range_without_codes(rest) if rest.numel() else None
@@ -103,7 +107,7 @@ def range_without_codes(tensor: torch.Tensor) -> Range | None:
 
 def odd_value(tensor: torch.Tensor, usual: Range | None, tolerance: float) -> Odd | None:
     """An array that is usually constant has no scale, so a large value in it is a rare event, such as a reward."""
-    extremes, rest = _extremes(tensor), range_without_codes(tensor)
+    rest = _without_codes(tensor, extremes := _extremes(tensor))
     if extremes is None or (usual := usual or rest) is None:
         return None
     others = Range(min(usual.low, rest.low), max(usual.high, rest.high)) if rest else usual

@@ -43,6 +43,10 @@ class Modes:
                     findings.append(Finding("eval mode", message))
         return findings
 
+    def is_counting(self) -> bool:
+        """Otherwise no update has anything to check, for as long as the modes stay."""
+        return any(0 < updates < LASTING for updates in self._in_eval.values())
+
     def of_frozen_modules(self) -> Iterator[Finding]:
         woken = []
         for prefix, model in self._models.items():
@@ -126,6 +130,7 @@ class Pace:
         self._rate = self._highest = 0.0
         self._stairs: list[float] = []  # the rates so far, as long as each has lasted and has been higher than the last
         self._is_stairs = self.is_young = True
+        self._young_for = LONG if objective.schedulers else 1  # updates
         self._counts: list[int] = []  # of the schedulers, after the last update
 
     def is_due(self, rate: float) -> bool:
@@ -134,7 +139,16 @@ class Pace:
         self._highest = max(self._highest, rate)
         if is_high := rate >= NEXT_TO_NOTHING * self._highest:
             self._high_at = self._updates
-        return not is_high or self._updates <= LONG or (self._is_stairs and rate != self._rate)
+        return not is_high or self._updates <= self._young_for or (self._is_stairs and rate != self._rate)
+
+    def quiet_rates(self) -> tuple[float, float]:
+        """The least and the greatest with which no update is due. The least is above 0."""
+        lowest = max(NEXT_TO_NOTHING * self._highest, math.ulp(0)) if self._updates >= self._young_for else math.inf
+        return (max(lowest, self._rate), self._rate) if self._is_stairs else (lowest, math.inf)
+
+    def pass_over(self, updates: int) -> None:
+        """In place of `is_due`, for so many at quiet rates."""
+        self._updates = self._high_at = self._updates + updates
 
     def before_update(self, rate: float) -> Iterator[Finding]:
         if rate != self._rate or self._updates == 1:
@@ -152,7 +166,7 @@ class Pace:
 
     def after_update(self) -> None:
         """Needed only while it `is_young`."""
-        self._counts, self.is_young = self._scheduler_counts(), self._updates + 1 < LONG
+        self._counts, self.is_young = self._scheduler_counts(), self._updates + 1 < self._young_for
 
     def rewound(self) -> None:
         self._is_stairs, self._counts = False, []

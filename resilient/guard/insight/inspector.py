@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import math
 import statistics
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -168,7 +169,8 @@ class Inspector:
         if sample := self.sample:
             self.drop_sample()
             self._take_in(self._ranks.gather(self._news(sample)))
-        if self._updates % leaks.EVERY == 0 and (found := _or_nothing(lambda: list(self._leaks.check(self._updates)))):
+        is_due = self._updates % self._leaks.every == 0
+        if is_due and (found := _or_nothing(lambda: list(self._leaks.check(self._updates)))):
             self.tell(found)
             if not self._ranks.first:  # its memory may not last until the next sample
                 log.warning("On rank %d: %s", self._ranks.rank, found[0].message)
@@ -194,6 +196,23 @@ class Inspector:
                 self._files[name] = optional_log(self._folder / name)
             if file := self._files[name]:
                 file.append({"attempt": self._state.counters.attempt, **row})
+
+    # In place of those calls
+
+    def quiet_attempts(self, objective: Objective) -> int:
+        """Those to come that need none, if they make updates at usual losses and quiet rates, in the same modes."""
+        if not self._every:
+            return sys.maxsize
+        if self._spikes[objective].open or self._modes.is_counting():
+            return 0
+        return min(self._next - self._attempts - 1, (-1 - self._updates) % self._leaks.every)
+
+    def quiet_rates(self, objective: Objective) -> tuple[float, float]:
+        return self._paces[objective].quiet_rates()
+
+    def pass_over(self, objective: Objective, attempts: int) -> None:
+        self._attempts, self._updates = self._attempts + attempts, self._updates + attempts
+        self._paces[objective].pass_over(attempts)
 
     # After a sample
 

@@ -21,10 +21,10 @@ from resilient.guard.insight.graph import Finding
 from resilient.guard.state.snapshots import host_memory
 from resilient.guard.torch_internals.names import next_sequence_number, sequence_number_of
 
-EVERY, SLOWLY = 10, 50  # updates between two readings; and readings, for a slow leak
+CLOSELY, USUALLY, SLOWLY = 10, 50, 500  # updates between two readings: while memory grows, or not; for a slow leak
 READINGS = 4
 MB = 2**20
-NOTICEABLE, LARGE = 12 * MB, 256 * MB
+STIRRING, NOTICEABLE, LARGE = MB // 4, 12 * MB, 256 * MB
 MOST_NODES = 200_000
 ON_PURPOSE = re.compile("buffer|replay|memory|cache|queue|bank", re.IGNORECASE)  # names of what fills up, and stops
 
@@ -67,11 +67,12 @@ class Growth:
     def is_steady(self, step: int, used: int) -> bool:
         readings = self._readings
         readings.append((step, used))
-        rises = [later[1] - earlier[1] for earlier, later in pairwise(readings)]
+        rises = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in pairwise(readings)]
         if len(readings) < READINGS or min(rises) <= 0.2 * max(rises):
-            self.total, self.census = self.total * (sum(rises) > 0), None
+            self.total, self.census = self.total * (used > readings[0][1]), None
             return False
-        self.total, self.per_step = max(self.total + rises[-1], sum(rises)), sum(rises) / (step - readings[0][0])
+        self.total = max(self.total + used - readings[-2][1], used - readings[0][1])
+        self.per_step = (used - readings[0][1]) / (step - readings[0][0])
         return self.total > NOTICEABLE
 
 
@@ -80,12 +81,17 @@ class Leaks:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_named = device, False
+        self.every = CLOSELY
+        self._used: dict[str, int] = {}  # at the last reading
         self._growth: dict[tuple[str, int], Growth] = {}
 
     def check(self, updates: int) -> Iterator[Finding]:
-        """Call it once in `EVERY` updates."""
-        for name, (used, room) in usage(self._device).items() if not self._is_named else ():
-            for every in (EVERY, EVERY * SLOWLY):
+        """Call it when the count of updates is a multiple of `every`."""
+        readings = {} if self._is_named else usage(self._device)
+        grows = any(own.used > self._used.get(name, 0) + STIRRING for name, own in readings.items())
+        self.every, self._used = CLOSELY if grows else USUALLY, {name: own.used for name, own in readings.items()}
+        for name, (used, room) in readings.items():
+            for every in (CLOSELY, SLOWLY):
                 growth = self._growth.setdefault((name, every), Growth())
                 if updates % every or not growth.is_steady(updates, used):
                     continue

@@ -259,7 +259,12 @@ def _apart(tensor: torch.Tensor) -> Iterator[bool]:
         yield False
         return
     alone = nullcontext() if current_dispatch_mode() is None else without_dispatch_modes()
-    with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False), alone:
+    kind = tensor.device.type
+    with (
+        torch.no_grad(),
+        torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
+        alone,
+    ):
         yield True
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ class Spike:
         return f"{when}: the loss rose from {self.usual:.3g} to {self.loss:.3g}, and came back."
 
 
+def highest_usual(trend: LossTrend) -> float:
+    return trend.center + DEVIATIONS * trend.deviation if trend.deviation else math.inf
+
+
 class Spikes:
     """Owns the spike that is under way."""
 
@@ -40,7 +45,7 @@ class Spikes:
 
     def is_usual(self, loss: float) -> bool:
         """If so, it need not be observed."""
-        return self.open is None and not loss - self._trend.center > DEVIATIONS * self._trend.deviation > 0
+        return self.open is None and not loss > highest_usual(self._trend)
 
     def observe(self, loss: float, step: int, window: Any = None) -> Spike | None:
         """Before the trend does. Returns a spike that has just passed."""

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from resilient.guard.parallel.base import BaseStrategy
 from resilient.guard.step.batches import MicroBatch
+from resilient.guard.step.forward_backward import ForwardBackward
+from resilient.guard.step.loss_runner import LossRunner
 from resilient.guard.step.vote import COLUMNS, ON_DEVICE, Flags, Vote
 
 
 class Single(BaseStrategy):
     """A `Strategy` with nothing to reduce."""
+
+    def passes(self) -> tuple[LossRunner, ForwardBackward]:
+        """For a caller that runs a pass itself."""
+        return self._runner, self._local
 
     def prepare(self) -> None:
         pass

@@ -110,12 +110,16 @@ class History:
         self.checked_at = self.failed_update = None
         self._at_snapshot, self._at_rollback = {}, {}
 
+    @property
+    def awaits_an_attempt(self) -> bool:
+        return bool(self._at_snapshot or self._at_rollback)
+
     def before_attempt(self) -> None:
         """The caller's loop may move `state=` after the step in which a snapshot is taken, as it does a teacher.
 
         That move is kept, and is made again after a rollback unless the loop has made one of its own.
         """
-        if not (self._at_snapshot or self._at_rollback):
+        if not self.awaits_an_attempt:
             return
         users, held = self._users, next((own for own in self.snapshots.held if own.step == self._state.step), None)
         if self._at_rollback:

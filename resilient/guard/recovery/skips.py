@@ -24,6 +24,10 @@ class Skips:
         self._in_a_row = (self._in_a_row + 1) * self._skipping
         self._skipping = False
 
+    def pass_over(self, attempts: int) -> None:
+        """In place of `end_attempt`, for so many that have made their updates."""
+        self._attempts, self._in_a_row = self._attempts + attempts, 0
+
     def reason_to_stop(self, options: RecoveryOptions) -> Failure | None:
         """At the end of a run. A few bad batches that happen to come last are no reason."""
         if self._last is None:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 
 import torch
 
 PARTS = 8
+KIND = attrgetter("device", "dtype")
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def read_scalars(scalars: Mapping[str, torch.Tensor]) -> dict[str, float]:
     """With one transfer for each device and type."""
+    if len(set(map(KIND, scalars.values()))) == 1:
+        return dict(zip(scalars, torch.stack(list(scalars.values())).tolist()))
     groups: dict[object, list[str]] = {}
     for name, scalar in scalars.items():
-        groups.setdefault((scalar.device, scalar.dtype), []).append(name)
+        groups.setdefault(KIND(scalar), []).append(name)
     read = {n: v for names in groups.values() for n, v in zip(names, torch.stack([scalars[n] for n in names]).tolist())}
     return {name: read[name] for name in scalars}
 
@@ -31,8 +35,9 @@ def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
 
 def non_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
     """A sum is ten times quicker than `isfinite`, which is needed only to rule out an overflow of the sum."""
-    floats = {name: t.detach() for name, t in tensors.items() if t.is_floating_point() and t.element_size() > 1}
-    totals = read_scalars({name: tensor.sum() for name, tensor in floats.items()})
+    floats = {name: t for name, t in tensors.items() if t.is_floating_point() and t.element_size() > 1}
+    with torch.no_grad():
+        totals = read_scalars(dict(zip(floats, map(torch.sum, floats.values()))))
     return [name for name, total in totals.items() if total - total != 0 and count_non_finite(floats[name])]
 
 

@@ -196,6 +196,10 @@ class SnapshotStore:
 
     def count_healthy_update(self) -> None:
         self.trust.healthy_updates += 1
+        self.retire_the_oldest()
+
+    def retire_the_oldest(self) -> None:
+        """Those that enough newer ones have followed into trust."""
         if len(self.held) > KEPT_TRUSTED:
             for snapshot in [s for s in self.held if s.trusted][:-KEPT_TRUSTED]:
                 if snapshot is not self._best:

@@ -75,9 +75,12 @@ class Weights:
         self._layout: object = None
         self.refresh()
 
+    def is_outdated(self) -> bool:
+        return self._present_layout() != self._layout
+
     def refresh(self) -> bool:
         """Follow the user's freezing and unfreezing, and new groups in the optimizer; whether anything has changed."""
-        if self._present_layout() == self._layout:
+        if not self.is_outdated():
             return False
         self._list_the_model()
         self._layout = self._present_layout()
@@ -119,9 +122,9 @@ class Weights:
         held = [parameter for objective in self._objectives for parameter in objective.parameters()]
         self.parameters = {name: p for name, p in self.models.named_parameters(held).items() if holds_plain_values(p)}
         self.sharded = any(map(is_sharded, self.parameters.values()))
-        devices = {parameter.device for parameter in self.parameters.values()}
-        self._is_spread = len(devices) > 1
-        rng.follow(devices)
+        self.devices = {parameter.device for parameter in self.parameters.values()}
+        self._is_spread = len(self.devices) > 1
+        rng.follow(self.devices)
         self.module_names = {id(module): name for name, module in modules.items()}
         self.smallest_batch = 2 if any(isinstance(module, BatchNorm) for module in modules.values()) else 1
         self._sparse = has_sparse_gradients(self.module)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from resilient.common.nests import copy_of, named_arrays, same
 from resilient.guard.step.layouts import Layout, guess_size
-from resilient.guard.step.originals import Keeper, Original
+from resilient.guard.step.originals import Keeper, Original, copy_if_simple
 
 LossFunction = Callable[[Any, Any], Any]
 ReadAgain = Callable[[Sequence[int], int], Any]  # a batch of these indices, with this seed; None if it cannot be read
@@ -92,6 +92,7 @@ class MemoryPlan:
 
 
 WHOLE = MemoryPlan()
+COPIED = (Original(None),)  # for the originals of a batch that shares nothing with the caller's objects
 
 
 @dataclass(slots=True)
@@ -176,6 +177,14 @@ class MicroBatch:
             batch.last_given = original
             self._given = Given(positions, data, original) if keeper else self._given
         return data
+
+    def offer_if_simple(self) -> Any:
+        """A quicker first `offer`, to the only loss, of a batch that nobody can collate anew. None for any other."""
+        batch, data = self.batch, self.batch.data
+        if batch.take or (kept := copy_if_simple(data)) is None:
+            return None
+        batch.data, batch.originals = kept, COPIED
+        return data if type(data) is tuple else data.copy()
 
     def _hand_over(self, keeper: Keeper) -> Any:
         """The caller's own objects. From now on the batch holds their originals."""

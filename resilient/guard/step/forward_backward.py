@@ -40,16 +40,20 @@ class ForwardBackward:
         self.begin(next(iter(weights.trained_by)), "fp32", 1.0, 1)
 
     def begin(self, objective: Objective, precision: str, loss_scale: float, accumulation: int) -> None:
+        self._reset(objective, precision, loss_scale, accumulation)
+        self._weights.clear_gradients()
+
+    def _reset(self, objective: Objective, precision: str, loss_scale: float, accumulation: int) -> None:
         self.objective = objective
         self.precision, self.loss_scale, self.accumulation = precision, loss_scale, accumulation
         self.error: Exception | None = None
         self.error_module: str | None = None
         self.micro_batches = self._samples = 0
         self._share = 0.0
+        self._norm: float | None = None
         self._losses: list[tuple[torch.Tensor, Any]] = []  # each forward's, with its weight or its count
         self._counts: list[torch.Tensor] = []
         self._terms: dict[str, Any] = {}
-        self._weights.clear_gradients()
 
     def run(self, micro_batch: MicroBatch, before_last: Callable[[bool], None] | None = None) -> bool:
         """Add a micro-batch's gradients, unless the window has already raised. Returns whether all is well so far.
@@ -74,6 +78,19 @@ class ForwardBackward:
             if self.micro_batches < self.accumulation:
                 state.after_pass()
         return self.error is None
+
+    def take_over(
+        self, objective: Objective, micro_batch: MicroBatch, loss: Loss | None, norm: float | None = None
+    ) -> None:
+        """As after `begin` and `run`, of a window's only micro-batch, which the caller has run with no loss scale.
+
+        It may have measured the gradient's `norm`.
+        """
+        self._reset(objective, self._precisions.name, 1.0, 1)
+        self.micro_batches, self._share, self._norm = 1, 1.0, norm
+        if loss:
+            self._samples = micro_batch.size
+            self._note(loss, 1.0)
 
     def failed(self, error: Exception) -> None:
         raise_if_sticky(error)
@@ -159,6 +176,8 @@ class ForwardBackward:
         self._terms[name] = self._terms[name] + value if name in self._terms else value
 
     def grad_norm(self, loss_scale: float, absent: Sequence[nn.Parameter] = ()) -> torch.Tensor:
+        if self._norm is not None:
+            return self.scalar(self._norm)
         norm = self._weights.unscaled_norm(self.objective, loss_scale, absent)
         return self.zero if norm is None else norm
 

@@ -56,6 +56,15 @@ class LossRunner:
             with activations_on_the_host():
                 return read_loss(micro_batch.loss(self._model, data))
 
+    def first_forward(self, micro_batch: MicroBatch) -> Loss:
+        """A quicker `forward` for good, of the only loss on a whole micro-batch that has no plan."""
+        precision = self._state.precision
+        if (data := micro_batch.offer_if_simple()) is None:
+            return self.forward(micro_batch, None, precision.name, for_good=True)
+        self._precision = precision.name
+        with precision.listening(precision.name):
+            return read_loss(micro_batch.loss(self._model, data))
+
     def backward(self, loss: Loss, weight: float, loss_scale: float, accumulation: int) -> None:
         """`weight` is that of a scalar loss. A total needs none, and is only brought to the size of a mean for fp16."""
         value = loss.value / accumulation if accumulation > 1 and loss.count is None else loss.value

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from resilient.common.nests import copy_of_array, same, with_arrays
+from resilient.common.nests import PLAIN, copy_of_array, same, with_arrays
 from resilient.guard.torch_internals.names import (
     tensor_version,
 )
@@ -33,6 +33,24 @@ def version_of(array: Any) -> int:
 def _some_entries(array: Any) -> Any:
     along_each_axis = math.ceil(SPOT_CHECKS ** (1 / max(array.ndim, 1)))
     return array[tuple(slice(None, None, max(1, length // along_each_axis)) for length in array.shape)]
+
+
+def copy_if_simple(batch: Any) -> Any:
+    """Of the usual batch: one dict, list or tuple of a few small tensors and lists of text. None for any other."""
+    kind, size, copies = type(batch), 0, []
+    members = batch.values() if kind is dict else batch if kind is list or kind is tuple else ()
+    if not 0 < len(members) == len(set(map(id, members))) <= FEW_ARRAYS:
+        return None
+    for own in members:
+        if type(own) is torch.Tensor and own.layout is torch.strided and not own.requires_grad:
+            size += own.nbytes
+        elif type(own) not in (list, tuple) or not PLAIN.issuperset(map(type, own)):
+            return None
+    if size > FEW_BYTES:
+        return None
+    for own in members:
+        copies.append(own.clone() if type(own) is torch.Tensor else own[:])
+    return dict(zip(batch, copies)) if kind is dict else kind(copies)
 
 
 class Original:

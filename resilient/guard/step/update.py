@@ -14,7 +14,6 @@ from resilient.guard.exceptions import is_out_of_memory
 from resilient.guard.parallel.shards import local
 from resilient.guard.state.objective import Objective
 from resilient.guard.state.registry import TrainState
-from resilient.guard.step.vote import Vote
 
 OUT_OF_MEMORY = "memory ran out in the optimizer's step"
 
@@ -25,14 +24,16 @@ class Update(NamedTuple):
     origin: Origin | None = None  # of the non-finite values that a traced update has written
 
 
-def apply_update(state: TrainState, objective: Objective, vote: Vote, cap: float, traced: bool) -> Update:
+def apply_update(
+    state: TrainState, objective: Objective, norm: float, loss: float, cap: float = 1.0, traced: bool = False
+) -> Update:
     """Clip, step and average."""
     weights = state.weights
-    if not math.isfinite(vote.grad_norm):
+    if not math.isfinite(norm):
         return Update(failure="the gradient was spoilt between the ranks")
     trained, origin = list(weights.trained_by[objective].values()), None
     try:
-        limit = objective.clip_gradients(weights.module, trained, vote.grad_norm, vote.loss, cap)
+        limit = objective.clip_gradients(weights.module, trained, norm, loss, cap)
         if traced:
             origin = _traced_step(state, objective, trained)
         else:
@@ -42,7 +43,7 @@ def apply_update(state: TrainState, objective: Objective, vote: Vote, cap: float
         if not is_out_of_memory(error):
             raise
         return Update(failure=OUT_OF_MEMORY)
-    return Update(limit, None, origin)
+    return tuple.__new__(Update, (limit, None, origin))
 
 
 def _traced_step(state: TrainState, objective: Objective, trained: list[nn.Parameter]) -> Origin | None:

@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from resilient.guard.torch_internals.names import (
     buffers_of,
 )
 
-TORCHS_OWN = frozenset(vars(nn.Module()))
+TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 SHORT, LONGEST = 256, 2**18  # items; a longer container is not searched, and one beyond the second is data
 ABSENT, WHOLE = object(), object()
 Home = tuple[dict[str, Any], str]  # of an attribute or a buffer: the dict that holds it, and its key
@@ -79,18 +79,17 @@ class Holdings:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.tensors: list[torch.Tensor] = []  # a NumPy array is one that shares its memory
-        self.views: list[Iterable[Any]] = []  # of all that the short containers hold
+        self.views: list[Iterable[Any]] = []  # of all that the short containers in its attributes hold
         self.long: list[tuple[Any, tuple[int, int]]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._homes: dict[int, Home] = {}  # the attribute in which each tensor and container was found
         holders = [own for own in (vars(module), buffers_of(module)) if isinstance(own, dict)]  # TorchScript's is none
-        for holder in holders:
-            self._copies[id(holder)] = holder, dict(holder)
-            self.views.append(holder.values())
-        for holder in holders:
-            for key in holder.keys() - TORCHS_OWN:
-                self._search(holder[key], (holder, key), 2 * DEEPEST)
-        self.members = list(chain.from_iterable(self.views))
+        self._copies |= {id(holder): (holder, dict(holder)) for holder in holders}
+        places = [(holder, key) for holder in holders for key in holder.keys() - TORCHS_OWN]
+        for holder, key in places:
+            self._search(holder[key], (holder, key), 2 * DEEPEST)
+        self.holders, self.places = holders, places
+        self._sight = Sight([self])
 
     def _search(self, value: Any, home: Home, depth: int) -> None:
         if type(value) in PLAIN or id(value) in self._copies:
@@ -124,8 +123,7 @@ class Holdings:
         yield from (self._homes[number] for number in changed_tensors & self._homes.keys())
 
     def is_current(self) -> bool:
-        members = list(chain.from_iterable(self.views))
-        return _identical(members, self.members) and all(_end_of(own) == end for own, end in self.long)
+        return self._sight.holds()
 
     def way_back_from(self, later: Holdings) -> Iterator[Change]:
         for number, (container, before) in self._copies.items():
@@ -138,34 +136,49 @@ class Holdings:
                     yield Change(container, key, value)
 
 
+class Sight:
+    """Owns the objects that some modules held when it was made, in lists that are quick to compare."""
+
+    def __init__(self, holdings: list[Holdings]) -> None:
+        self._holders = [holder for own in holdings for holder in own.holders]
+        self._lengths = list(map(len, self._holders))
+        places = [place for own in holdings for place in own.places]
+        self._dicts, self._keys = [holder for holder, _ in places], [key for _, key in places]
+        self._values = list(map(dict.get, self._dicts, self._keys))
+        self._views = [view for own in holdings for view in own.views]
+        self._members = list(chain.from_iterable(self._views))
+        self._long = [container for own in holdings for container in own.long]
+
+    def holds(self) -> bool:
+        return (
+            list(map(len, self._holders)) == self._lengths
+            and all(map(is_, map(dict.get, self._dicts, self._keys, repeat(ABSENT)), self._values))
+            and (not self._views or _identical(list(chain.from_iterable(self._views)), self._members))
+            and (not self._long or all(_end_of(own) == end for own, end in self._long))
+        )
+
+
 class Attributes:
     """Owns the holdings of all modules as they were last seen. As a rule, one pass over them shows that they hold."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._take(list(map(Holdings, modules)))
-
-    def _take(self, holdings: list[Holdings]) -> None:
-        self._holdings = holdings
-        self._views = [view for own in holdings for view in own.views]
-        self._members = list(chain.from_iterable(own.members for own in holdings))
-        self._long = [own for own in holdings if own.long]
-        self._restless = False
+        self._holdings = list(map(Holdings, modules))
+        self._sight: Sight | None = None  # of all, once they have been found unchanged
 
     def now(self) -> list[Holdings]:
         """The same list for as long as nothing changes, and the same item for a module that has not."""
-        is_same = not self._restless and _identical(list(chain.from_iterable(self._views)), self._members)
-        if is_same and (not self._long or all(own.is_current() for own in self._long)):
+        if self._sight and self._sight.holds():
             return self._holdings
         holdings = [own if own.is_current() else Holdings(own.module) for own in self._holdings]
         if _identical(holdings, self._holdings):
-            self._take(self._holdings)
+            self._sight = Sight(holdings)
         else:
-            self._holdings, self._restless = holdings, True
+            self._holdings, self._sight = holdings, None
         return self._holdings
 
 
 def hold_the_same_tensors(a: list[Holdings], b: list[Holdings]) -> bool:
-    return a is b or all(old is new or _identical(old.tensors, new.tensors) for old, new in zip(a, b))
+    return all(old is new or _identical(old.tensors, new.tensors) for old, new in zip(a, b))
 
 
 def way_back(before: list[Holdings], after: list[Holdings]) -> list[Change]:

@@ -7,6 +7,7 @@ private: created or resized in forward, such as a mask cache. Each rank keeps it
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -53,7 +54,7 @@ class Watched:
         means, variances = self.means[0], self.variances[0]
         if len(self.means) > 1 or means.dtype is not torch.float32:
             means, variances = _joined(self.means, self.is_spread), _joined(self.variances, self.is_spread)
-        peak = variances.addcmul(means, means, value=10).max()
+        peak = torch.linalg.vector_norm(variances.addcmul(means, means, value=10), math.inf)
         return peak.detach() if peak.requires_grad else peak
 
 
@@ -93,9 +94,10 @@ class Buffers:
         return {name for name in self._homes if name not in self.private and self._get(name) is None}
 
     def reclassify(self, changing: set[str], private: set[str]) -> None:
-        self.private |= private
-        self.changing = (self.changing | changing) - self.private
-        self.last_seen = None
+        if changing or private:
+            self.private |= private
+            self.changing = (self.changing | changing) - self.private
+            self.last_seen = None
 
     def watched(self) -> Watched:
         """Those that forward may change."""
@@ -119,6 +121,11 @@ class Buffers:
             self._saved = Saved(live, self._saved)
         self._saved.renew()
         self.others.save(live)
+
+    def save_again(self) -> bool:
+        """A quicker `save`, which fails if a module holds anything other than it did at the last one."""
+        is_current = self.last_seen is not None and self.last_seen.tensors is self._saved.tensors
+        return is_current and self.others.save_again() and self._saved.renew_in_place()
 
     def put_back(self) -> list[Change]:
         """Returns the changes that would bring the modules' attributes forward again."""
@@ -173,7 +180,7 @@ class Buffers:
     def review(self, changes: list[tuple[set[str], set[str]]]) -> None:
         """Take in every rank's `changes`."""
         moved, reshaped = zip(*changes)
-        self.learning = max(0, self.learning - 1)
+        self.learning, self.last_seen = max(0, self.learning - 1), None
         self.reclassify(set().union(*moved), set().union(*reshaped))
 
     def changing_tensors(self) -> list[torch.Tensor]:
@@ -184,7 +191,7 @@ class Buffers:
         return {"changing": sorted(self.changing), "private": sorted(self.private), "learning": self.learning}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.learning = state["learning"]
+        self.learning, self.last_seen = state["learning"], None
         self.reclassify(set(state["changing"]), set(state["private"]))
 
 

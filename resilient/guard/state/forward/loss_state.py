@@ -32,7 +32,7 @@ class Start:
     """The state before a window. The caller's own code runs between its micro-batches, and is not undone."""
 
     tensors: TensorCopies | None = None
-    made_for: tuple[list[Holdings], object] = ([], None)  # the holdings and the buffers that `tensors` goes with
+    made_for: tuple[list[Holdings], Any] = ([], None)  # the holdings and the buffers that `tensors` goes with
     exposed: list[Original] = field(default_factory=list)
     passes: list[tuple[list[Holdings], list[Holdings]]] = field(default_factory=list)  # before and after each
     before_pass: list[Holdings] | None = None  # of the one that is under way
@@ -56,7 +56,17 @@ class ForwardState:
 
     def save(self, buffers: Mapping[str, torch.Tensor]) -> None:
         """`buffers` are those that the caller copies."""
-        start, holdings = self._start, self._attributes.now()
+        self._save(self._attributes.now(), buffers)
+
+    def save_again(self) -> bool:
+        """With the same buffers, and only if the modules hold what they did at the last `save`."""
+        holdings, buffers = self._start.made_for
+        if is_same := self._attributes.now() is holdings:
+            self._save(holdings, buffers)
+        return is_same
+
+    def _save(self, holdings: list[Holdings], buffers: Mapping[str, torch.Tensor]) -> None:
+        start = self._start
         held_before, buffers_before = start.made_for
         is_same = holdings is held_before or hold_the_same_tensors(held_before, holdings)
         is_stale = not is_same or buffers is not buffers_before or (self._sharded and self._looks_closely)

@@ -45,10 +45,17 @@ class Saved:
         return all(map(_fits, self._targets, self._sources))
 
     def renew(self) -> None:
-        if self._sources:
-            if (addresses := list(map(torch.Tensor.data_ptr, self._sources))) != self._addresses:
-                self._addresses, self._detached = addresses, [own.detach() for own in self._sources]
+        if not self.renew_in_place():
+            self._addresses = list(map(torch.Tensor.data_ptr, self._sources))
+            self._detached = [own.detach() for own in self._sources]
             foreach_copy_(self._targets, self._detached)
+
+    def renew_in_place(self) -> bool:
+        """Only if each tensor lies where it did at the last `renew`, so that its copy is known to fit."""
+        is_in_place = list(map(torch.Tensor.data_ptr, self._sources)) == self._addresses
+        if is_in_place and self._sources:
+            foreach_copy_(self._targets, self._detached)
+        return is_in_place
 
     def put_back(self) -> None:
         """A tensor whose `.data` was replaced may share its memory with anything, so it gets memory of its own."""
