@@ -49,8 +49,6 @@ def read_rows(
         take_text(columns)
     has_ends = times.end or times.duration
     times = checked_times(columns, times)
-    if cut_at_spaces and reading.split:
-        require_no_spoken_number(columns)
     if "speaker" not in columns.roles:
         take_speaker(columns)
     found = [
@@ -60,6 +58,8 @@ def read_rows(
     ]
     if not has_ends:
         require_no_other_times(columns, times.start, [entry for _, entry in found if isinstance(entry, Clip)])
+    if cut_at_spaces and reading.split:
+        require_no_spoken_number(columns)
     said = [", ".join(f"{role} from {names[0]!r}" for role, names in columns.roles.items())]
     said += [f"times in {unit_of(times.start) or times.unit}"] if times.start else []
     said += ["the audio was found by its name"] if columns.find.by_name else []

@@ -150,7 +150,8 @@ def require_no_other_times(columns: Columns, start: str, clips: Sequence[Clip]) 
 def require_no_spoken_number(columns: Columns) -> None:
     """Between spaces, a number before the transcript may be its first word, unless it is the recording's length."""
     before = {str(int(name) - 1) for name in columns.roles.get("text", ()) if name.isdigit()}
-    for name in (name for name in columns.free if name in before and columns.mostly(name, is_number)):
+    guessed = [] if columns.reading.named("speaker_column") else columns.roles.get("speaker", [])
+    for name in (name for name in columns.free + guessed if name in before and columns.mostly(name, is_number)):
         readings = (_spans(columns, Times(end=name, unit=unit)) for unit in _TRIED_UNITS)
         if not any(_have_lengths(spans, [span.recording for span in spans]) for spans in readings):
             raise Ambiguous(

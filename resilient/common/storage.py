@@ -66,8 +66,12 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], durable: bool
 
 def checksum_of_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
     """What `write_tensors` would return."""
+    return checksum_of(_safetensors(tensors))
+
+
+def checksum_of(chunks: Iterable[Any]) -> str:
     digest = xxhash.xxh3_128()
-    for chunk in _safetensors(tensors):
+    for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
 
@@ -100,11 +104,8 @@ def _safetensors(tensors: Mapping[str, torch.Tensor]) -> Iterator[Any]:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return checksum_of(iter(lambda: file.read(CHUNK), b""))
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from resilient.common import run_folder
 from resilient.common.pytree import Packed, from_json, to_json
-from resilient.common.storage import CHUNK, optional_write
+from resilient.common.storage import CHUNK, checksum_of, optional_write
 from resilient.errors import InputError
 from resilient.guard.parallel.shards import Shard
 from resilient.guard.state.registry import MODEL
@@ -70,11 +69,7 @@ def write(
 
 
 def _checksum(sections: list[Any]) -> str:
-    digest = xxhash.xxh3_128()
-    for section in sections:
-        for start in range(0, len(section), CHUNK):
-            digest.update(section[start : start + CHUNK])
-    return digest.hexdigest()
+    return checksum_of(own[start : start + CHUNK] for own in sections for start in range(0, len(own), CHUNK))
 
 
 def is_sound(file: int) -> bool:
