@@ -23,7 +23,7 @@ CHRONOS_2 = [
 ]
 RUNS = {
     "etth1-scratch": ["+exp=etth1"],
-    "etth1-bolt": [*BOLT, "runner.max_train_steps=200"],
+    "etth1-bolt": BOLT,
     "etth1-chronos2": [*CHRONOS_2, "runner.train_batch_size=8"],
     "bike-scratch": ["+exp=timeseries"],
     "bike-bolt": BOLT,
