@@ -49,12 +49,9 @@ def _numpy_state() -> Any:
     return np.random.get_state() if isinstance(get_bit_generator(), MT19937) else np.random.get_state(legacy=False)
 
 
-def capture(device: torch.device, of_the_host: bool = True, of_torch: bool = True) -> dict[str, Any]:
-    """Without those `of_the_host`, which are NumPy's and Python's, it is many times as quick.
-
-    The one `of_torch` is its generator for the CPU.
-    """
-    state: dict[str, Any] = {"torch": torch.default_generator.get_state()} if of_torch else {}
+def capture(device: torch.device, of_the_host: bool = True) -> dict[str, Any]:
+    """Without those `of_the_host`, which are NumPy's and Python's, it is many times as quick."""
+    state: dict[str, Any] = {"torch": torch.default_generator.get_state()}
     if of_the_host:
         state["numpy"], state["python"] = _numpy_state(), random.getstate()
     if device.type != "cpu":
@@ -67,8 +64,7 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     if "seed" in state:
         seed(state["seed"], device)
         return
-    if "torch" in state:
-        torch.set_rng_state(state["torch"])
+    torch.set_rng_state(state["torch"])
     if "numpy" in state:
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
@@ -101,11 +97,11 @@ class Draws:
         self.is_looking = False  # at the present pass
         self._before: dict[str, Any] = {}
 
-    def before_pass(self, of_torch: bool = True) -> dict[str, Any]:
-        """What it takes to run it again. The generator `of_torch` for the CPU may be left out."""
+    def before_pass(self) -> dict[str, Any]:
+        """What it takes to run it again."""
         self._passes += 1
         looks = self._passes <= FIRST_LOOKS or self._passes % LOOK_EVERY == 0
-        state = capture(self._device, self._always or looks, of_torch)
+        state = capture(self._device, self._always or looks)
         self._before, self.is_looking = state, looks and not self._always
         return state
 
@@ -113,10 +109,6 @@ class Draws:
         if self.is_looking:
             before, self.is_looking = self._before, False
             self._always = before["python"] != random.getstate() or not same(before["numpy"], _numpy_state())
-
-    def torch_has_drawn(self) -> bool:
-        """On the CPU, since the last pass began."""
-        return "torch" in self._before and not torch.equal(self._before["torch"], torch.default_generator.get_state())
 
     def look_again(self) -> None:
         """After a failure, which may come again."""

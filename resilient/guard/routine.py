@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from resilient.guard import rng
 from resilient.guard.health import thresholds
 from resilient.guard.health.trend import REFRESH
 from resilient.guard.insight.inspector import Inspector
@@ -25,6 +24,7 @@ from resilient.guard.recovery import policy
 from resilient.guard.recovery.interventions import Interventions
 from resilient.guard.recovery.probes import Probes
 from resilient.guard.report import Report
+from resilient.guard.rng import Draws
 from resilient.guard.step.batches import Batch, LossFunction, MicroBatch
 from resilient.guard.step.losses import Loss
 from resilient.guard.step.update import Update, apply_update
@@ -40,7 +40,7 @@ class Routine:
 
     def __init__(
         self, strategy: Single, probes: Probes, updater: Updater, interventions: Interventions, inspector: Inspector,
-        draws: rng.Draws, options: RecoveryOptions,
+        draws: Draws, options: RecoveryOptions,
     ) -> None:  # fmt: skip
         self._strategy, self._interventions, self._inspector = strategy, interventions, inspector
         self._state, self._objective, self._history = probes.state, probes.objective, probes.history
@@ -51,12 +51,10 @@ class Routine:
         self._left = self._taken = 0
         self._lowest_rate = self._highest_rate = self._highest_loss = self._highest_peak = math.nan
         self._was_in_vain = False  # the last plan, as with a model that changes its attributes in each step
-        self._torch_draws = False  # on the CPU, in any general step so far
 
     def plan(self) -> None:
         """After a general step that has made an update."""
         objective, step, snapshot_steps = self._objective, self._state.step, self._options.snapshot_steps
-        self._torch_draws = self._torch_draws or self._draws.torch_has_drawn()
         if (self._was_in_vain and step % REFRESH) or not self._is_calm():
             return
         self._left = min(
@@ -116,14 +114,14 @@ class Routine:
 
         state.counters = state.counters.next_attempt()
         history.edits.before_step(state.step)
-        rng_state = self._draws.before_pass(self._torch_draws) if batch.seed is None else {"seed": batch.seed}
+        rng_state = self._draws.before_pass() if batch.seed is None else {"seed": batch.seed}
         self.window = window = [micro_batch := MicroBatch(loss_function, batch, rng_state)]
         if not (loss := self._run(micro_batch)):
             return None
         vote, value, norm, peak, terms = self._measure(loss)
         is_usual = -math.inf < value < self._highest_loss and peak < self._highest_peak
         if not (is_usual and norm < self._outliers.largest_usual):
-            self._hand_over(loss, None if vote else norm)
+            self._local.take_over(objective, micro_batch, loss, None if vote else norm)
             return None
 
         state.lost_samples.count(micro_batch.size, 0)
@@ -168,7 +166,7 @@ class Routine:
                 runner.backward(loss, 1.0, 1.0, 1)
             micro_batch.tell(runner.keeper)
         except Exception as error:
-            self._hand_over(loss)
+            self._local.take_over(self._objective, micro_batch, loss)
             self._local.failed(error)
             loss = None
         if self._draws.is_looking:
@@ -190,12 +188,6 @@ class Routine:
             scalars += map(local.scalar, terms.values())
         numbers = torch.stack(scalars).tolist()
         return None, numbers[0], numbers[1], numbers[2], dict(zip(terms, numbers[3:])) if terms else {}
-
-    def _hand_over(self, loss: Loss | None, norm: float | None = None) -> None:
-        micro_batch = self.window[0]
-        self._local.take_over(self._objective, micro_batch, loss, norm)
-        if "seed" not in micro_batch.rng_state:  # so that all trials draw the same numbers
-            micro_batch.rng_state.setdefault("torch", torch.get_rng_state())
 
 
 def _plain_terms(terms: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:

@@ -63,6 +63,10 @@ class Run:
     def hard_batch(self):
         self.batch["y"] *= 8
 
+    def first_draw_and_an_error(self):
+        self.stack.enter_context(self.model.embed.register_forward_hook(lambda _, __, x: x + torch.rand_like(x)))
+        self.error_in_forward()
+
     def nested_batch(self):
         self.batch["more"] = {"of": torch.ones(8)}
 
