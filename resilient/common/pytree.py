@@ -97,7 +97,14 @@ def pack(value: Any) -> Packed:
         """Such as a history of losses, which is copied far more quickly than it is walked."""
         return type(node) is list and set(map(type, node)).issubset(PLAIN)
 
-    return Packed(map_leaves(lift, value, whole=is_plain_list), tensors)
+    def walk(node: Any, path: str) -> Any:
+        """As `map_leaves`, but quicker for the dicts of tensors that make up nearly all of a state."""
+        if type(node) is not dict:
+            return lift(node, path) if isinstance(node, LEAVES) else map_leaves(lift, node, path, is_plain_list)
+        folder = f"{path}/" if path else ""
+        return {key: item if type(item) in PLAIN else walk(item, f"{folder}{key!s}") for key, item in node.items()}
+
+    return Packed(walk(value, ""), tensors)
 
 
 def to_json(value: Any) -> Any:

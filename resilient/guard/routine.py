@@ -29,6 +29,7 @@ from resilient.guard.step.batches import Batch, LossFunction, MicroBatch
 from resilient.guard.step.losses import Loss
 from resilient.guard.step.update import Update, apply_update
 from resilient.guard.step.vote import MAX_TERMS, Flags, Vote
+from resilient.guard.torch_internals.names import backward_of_a_scalar
 from resilient.guard.updater import Updater
 
 
@@ -161,7 +162,7 @@ class Routine:
         try:
             loss = runner.first_forward(micro_batch)
             if loss.count is None:
-                loss.value.backward()
+                backward_of_a_scalar(loss.value)
             else:
                 runner.backward(loss, 1.0, 1.0, 1)
             micro_batch.tell(runner.keeper)

@@ -16,7 +16,7 @@ from resilient.common.ownership import SNAPSHOT_FILES, is_foreign, named, number
 from resilient.common.pytree import Packed
 from resilient.common.storage import optional_write, write_tensors
 from resilient.guard.options import RecoveryOptions
-from resilient.guard.state.transfer import Tensors, Transfer, can_overlap, host_bytes, private_memory
+from resilient.guard.state.transfer import Tensors, Transfer, can_overlap, pinning_overhead, private_memory
 from resilient.guard.state.trust import Probation, Trust
 
 log = logging.getLogger("resilient")
@@ -115,14 +115,17 @@ class SnapshotStore:
         # The oldest one on probation stays, or snapshots closer together than trust_steps would never earn trust.
         for snapshot in list(self.held) if self.room_for_one else [s for s in self.held if not s.trusted][1:]:
             self._retire(snapshot)
-        if_pinned = sum(host_bytes(tensor, can_overlap(tensor)) for tensor in live.tensors.values())
+        overlapping = {name: own for name, own in live.tensors.items() if can_overlap(own)}
+        if_pinned = live.nbytes + pinning_overhead(overlapping.values())
         pin = USUALLY_HELD * if_pinned <= self.cap  # its rounding must not cost a snapshot
         needed = if_pinned if pin and not self.lasting_memory else live.nbytes
         spare, probation = self._make_room(needed), self.trust.probation(passed=trusted)
         if self.nbytes + needed <= self.cap:
             callers = {name for name in live.tensors if name.startswith(("model/", "state:"))}  # who may change them
             lasting = self.lasting_memory(live.tensors, spare) if self.lasting_memory else None
-            memory, size = (lasting, live.nbytes) if lasting else private_memory(live.tensors, spare, pin)
+            memory = lasting or private_memory(live.tensors, spare, overlapping if pin else ())
+            pinned = () if lasting else (memory[name] for name in overlapping if memory[name].is_pinned())
+            size = live.nbytes + pinning_overhead(pinned)
             self._transfer = transfer = Transfer(live.tensors, memory, urgent=callers)
             copy = Packed(live.skeleton, transfer.copies)
             taken: Snapshot | None = Snapshot(step, copy, probation, transfer=transfer, nbytes=size)

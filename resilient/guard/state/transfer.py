@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -20,10 +20,10 @@ def can_overlap(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and not tensor.is_sparse and hasattr(torch.get_device_module(tensor.device), "Stream")
 
 
-def host_bytes(tensor: torch.Tensor, pinned: bool) -> int:
-    """What a copy takes. torch rounds each pinned allocation up to a power of two."""
-    size = tensor.numel() * tensor.element_size()
-    return 1 << (size - 1).bit_length() if pinned and size else size
+def pinning_overhead(tensors: Iterable[torch.Tensor]) -> int:
+    """In bytes. torch rounds each pinned allocation up to a power of two."""
+    sizes = (own.numel() * own.element_size() for own in tensors)
+    return sum((1 << (size - 1).bit_length()) - size for size in sizes if size)
 
 
 @cache
@@ -97,16 +97,16 @@ class Transfer:
             event.synchronize()
 
 
-def private_memory(live: Tensors, spare: Tensors, pin: bool) -> tuple[Tensors, int]:
-    """For a copy of `live`, with its size. It takes what fits of `spare`."""
-    copies = {name: _target(own, spare.get(name), pin and can_overlap(own)) for name, own in live.items()}
-    return copies, sum(host_bytes(own, can_overlap(live[name]) and own.is_pinned()) for name, own in copies.items())
+def private_memory(live: Tensors, spare: Tensors, to_pin: Collection[str]) -> Tensors:
+    """For a copy of `live`. It takes what fits of `spare`."""
+    return {name: _target(own, spare.get(name), name in to_pin) for name, own in live.items()}
 
 
 def _target(tensor: torch.Tensor, spare: torch.Tensor | None, pin: bool) -> torch.Tensor:
     if (
         spare is not None
-        and (spare.shape, spare.dtype) == (tensor.shape, tensor.dtype)
+        and spare.dtype is tensor.dtype
+        and spare.shape == tensor.shape
         and (not pin or spare.is_pinned())
     ):
         return spare

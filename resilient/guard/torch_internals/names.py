@@ -34,6 +34,17 @@ SCALER_CLEAN_STEPS = "_growth_tracker"  # in the state of a GradScaler
 TORCH.require(torch.amp.GradScaler, "GradScaler", ["_found_inf_per_device"])
 
 
+_run_backward, _USUAL_BACKWARD = private("torch.autograd.graph._engine_run_backward"), torch.Tensor.backward
+
+
+def backward_of_a_scalar(loss: torch.Tensor) -> None:
+    """As `loss.backward()`, without its 40 µs of checks on arguments, unless somebody wants to see that call."""
+    if torch.overrides.has_torch_function_unary(loss) or torch.Tensor.backward is not _USUAL_BACKWARD:
+        loss.backward()
+    else:
+        _run_backward((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def make_scaler_back_off(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
     """In its next `update`, as after an overflow."""
     for found in scaler._found_inf_per_device(optimizer).values():

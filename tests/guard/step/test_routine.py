@@ -44,7 +44,7 @@ class Run:
 
     def train(self, mishaps):
         reports = []
-        with contextlib.suppress(TrainingStopped):
+        try:
             for step in range(STEPS):
                 self.batch, self.loss = draw(step), self._loss
                 with contextlib.ExitStack() as self.stack:
@@ -52,6 +52,8 @@ class Run:
                         getattr(self, mishaps[step])()
                     report = self.guard.step(self.loss, self.batch, range(8 * step, 8 * step + 8))
                 reports.append(vars(report))
+        except (TrainingStopped, RuntimeError) as error:
+            reports.append(str(error))
         return reports, self.model.state_dict(), self.guard.state_dict(), torch.get_rng_state()
 
     def nan_sample(self):
@@ -66,6 +68,9 @@ class Run:
     def first_draw_and_an_error(self):
         self.stack.enter_context(self.model.embed.register_forward_hook(lambda _, __, x: x + torch.rand_like(x)))
         self.error_in_forward()
+
+    def loss_without_a_gradient(self):
+        self.loss = torch.no_grad()(self.loss)
 
     def nested_batch(self):
         self.batch["more"] = {"of": torch.ones(8)}
@@ -161,6 +166,15 @@ def test_a_mishap_on_the_short_way_ends_as_on_the_general_one(mishap):
 )
 def test_the_two_ways_agree(mishaps, loss, norm, dropout, scheduled, options):
     compare(mishaps, loss, norm, dropout, scheduled, options)
+
+
+def test_a_patch_of_backward_sees_every_step():
+    model, seen = Net(), set()
+    guard, backward = Guard(model, torch.optim.SGD(model.parameters(), 0.01)), torch.Tensor.backward
+    with patch.object(torch.Tensor, "backward", lambda loss, **options: (seen.add(step), backward(loss, **options))):
+        for step in range(30):
+            guard.step(mse, draw(step))
+    assert len(seen) == 30
 
 
 def test_a_step_after_an_interrupted_one_is_whole():
