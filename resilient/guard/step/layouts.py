@@ -131,7 +131,7 @@ def _shared_length(members: Iterable[Any]) -> int | None:
     """Of axis 0, if all have one and agree on it."""
     length = None
     for member in members:
-        shape = member.shape if isinstance(member, torch.Tensor) else (len(member),) if _is_ragged(member) else ()
+        shape = member.shape if isinstance(member, Array) else (len(member),) if _is_ragged(member) else ()
         if not shape or length not in (None, shape[0]):
             return None
         length = shape[0]
