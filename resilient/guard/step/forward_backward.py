@@ -90,7 +90,10 @@ class ForwardBackward:
         self.micro_batches, self._share, self._norm = 1, 1.0, norm
         if loss:
             self._samples = micro_batch.size
-            self._note(loss, 1.0)
+            try:
+                self._note(loss, 1.0)
+            except Exception as error:  # such as a lack of memory
+                self.failed(error)
 
     def failed(self, error: Exception) -> None:
         raise_if_sticky(error)

@@ -177,6 +177,20 @@ def test_a_patch_of_backward_sees_every_step():
     assert len(seen) == 30
 
 
+def test_a_lost_device_leaves_the_batch_of_a_short_step(tmp_path):
+    model = Net()
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 0.01), folder=tmp_path)
+
+    def fatal(model, batch):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    for step in range(33):
+        guard.step(mse, draw(step))
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        guard.step(fatal, draw(33))
+    assert [path.name for path in (tmp_path / "incidents").iterdir()] == ["attempt-34-rank-0"]
+
+
 def test_a_step_after_an_interrupted_one_is_whole():
     model = Net()
     guard = Guard(model, torch.optim.SGD(model.parameters(), 0.01))
