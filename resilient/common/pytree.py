@@ -93,18 +93,20 @@ def pack(value: Any) -> Packed:
             return Slot(path)
         return leaf.copy() if isinstance(leaf, (np.ndarray, set, list)) else leaf
 
-    def is_plain_list(node: Any, _: str) -> bool:
-        """Such as a history of losses, which is copied far more quickly than it is walked."""
-        return type(node) is list and set(map(type, node)).issubset(PLAIN)
+    return Packed(_skeleton(value, "", lift), tensors)
 
-    def walk(node: Any, path: str) -> Any:
-        """As `map_leaves`, but quicker for the dicts of tensors that make up nearly all of a state."""
-        if type(node) is not dict:
-            return lift(node, path) if isinstance(node, LEAVES) else map_leaves(lift, node, path, is_plain_list)
-        folder = f"{path}/" if path else ""
-        return {key: item if type(item) in PLAIN else walk(item, f"{folder}{key!s}") for key, item in node.items()}
 
-    return Packed(walk(value, ""), tensors)
+def _skeleton(node: Any, path: str, lift: Callable[[Any, str], Any]) -> Any:
+    """As `map_leaves`, but quicker for the dicts of tensors that make up nearly all of a state."""
+    if type(node) is not dict:
+        return lift(node, path) if isinstance(node, LEAVES) else map_leaves(lift, node, path, _is_plain_list)
+    folder = f"{path}/" if path else ""
+    return {key: own if type(own) in PLAIN else _skeleton(own, f"{folder}{key!s}", lift) for key, own in node.items()}
+
+
+def _is_plain_list(node: Any, _: str) -> bool:
+    """Such as a history of losses, which is copied far more quickly than it is walked."""
+    return type(node) is list and set(map(type, node)).issubset(PLAIN)
 
 
 def to_json(value: Any) -> Any:

@@ -22,7 +22,6 @@ from resilient.guard.insight.spikes import Carriers, Spike
 from resilient.guard.mail import Mail
 from resilient.guard.options import RecoveryOptions
 from resilient.guard.parallel.hangs import HangWatch
-from resilient.guard.parallel.single import Single
 from resilient.guard.parallel.strategy import OwnForward, Strategy
 from resilient.guard.recovery import lost_data
 from resilient.guard.recovery.history import History
@@ -90,9 +89,9 @@ class Engine:
         self._lost = 0  # samples of the present attempt, which all its losses share
         self._started, self._draws = False, rng.Draws(self.ranks.device)
         self._routine: Routine | None = None
-        if type(strategy) is Single and (updater := self._updaters.get(None)):
+        if (passes := strategy.lend_passes()) and (updater := self._updaters.get(None)):
             own = probes[state.objectives[0]]
-            self._routine = Routine(strategy, own, updater, interventions, inspector, self._draws, options)
+            self._routine = Routine(passes, own, updater, interventions, inspector, self._draws, options)
         strategy.prepare()
         self._watch = HangWatch(None if supervised else self.ranks, options.hang_timeout_s)
 

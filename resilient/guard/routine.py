@@ -19,13 +19,14 @@ from resilient.guard.health.trend import REFRESH
 from resilient.guard.insight.inspector import Inspector
 from resilient.guard.insight.spikes import highest_usual
 from resilient.guard.options import RecoveryOptions
-from resilient.guard.parallel.single import Single
 from resilient.guard.recovery import policy
 from resilient.guard.recovery.interventions import Interventions
 from resilient.guard.recovery.probes import Probes
 from resilient.guard.report import Report
 from resilient.guard.rng import Draws
 from resilient.guard.step.batches import Batch, LossFunction, MicroBatch
+from resilient.guard.step.forward_backward import ForwardBackward
+from resilient.guard.step.loss_runner import LossRunner
 from resilient.guard.step.losses import Loss
 from resilient.guard.step.update import Update, apply_update
 from resilient.guard.step.vote import MAX_TERMS, Flags, Vote
@@ -40,13 +41,13 @@ class Routine:
     """
 
     def __init__(
-        self, strategy: Single, probes: Probes, updater: Updater, interventions: Interventions, inspector: Inspector,
-        draws: Draws, options: RecoveryOptions,
+        self, passes: tuple[LossRunner, ForwardBackward], probes: Probes, updater: Updater,
+        interventions: Interventions, inspector: Inspector, draws: Draws, options: RecoveryOptions,
     ) -> None:  # fmt: skip
-        self._strategy, self._interventions, self._inspector = strategy, interventions, inspector
+        self._strategy, self._interventions, self._inspector = probes.strategy, interventions, inspector
         self._state, self._objective, self._history = probes.state, probes.objective, probes.history
         self._outliers, self._checks, self._draws, self._options = updater.outliers, updater.checks, draws, options
-        self._runner, self._local = strategy.passes()
+        self._runner, self._local = passes
         self._recent, self._watched = probes.recent, probes.state.weights.buffers.watched()
         self.window: list[MicroBatch] = []  # of the step that is under way
         self._left = self._taken = 0

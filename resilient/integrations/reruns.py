@@ -28,6 +28,9 @@ class Followed:
         self.begin, self.backward, self.trials = reruns.begin, reruns.backward, reruns.trials
         self.gradient, self.vote = reruns.gradient, reruns.vote
 
+    def lend_passes(self) -> None:
+        return None
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._strategy, name)
 

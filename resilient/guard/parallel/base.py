@@ -60,6 +60,9 @@ class BaseStrategy:
     def begin(self, objective: Objective, precision: str, loss_scale: float, accumulation: int, uneven: bool) -> None:
         self._local.begin(objective, precision, loss_scale, accumulation)
 
+    def lend_passes(self) -> tuple[LossRunner, ForwardBackward] | None:
+        return None
+
     def cut_short(self) -> None:
         self._local.micro_batches = self._local.accumulation  # the missing ones count as empty
 

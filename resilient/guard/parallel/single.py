@@ -12,8 +12,7 @@ from resilient.guard.step.vote import COLUMNS, ON_DEVICE, Flags, Vote
 class Single(BaseStrategy):
     """A `Strategy` with nothing to reduce."""
 
-    def passes(self) -> tuple[LossRunner, ForwardBackward]:
-        """For a caller that runs a pass itself."""
+    def lend_passes(self) -> tuple[LossRunner, ForwardBackward] | None:
         return self._runner, self._local
 
     def prepare(self) -> None:

@@ -14,6 +14,8 @@ from resilient.guard.diagnosis.trials import Outcome, RunTrial
 from resilient.guard.parallel.ranks import Ranks
 from resilient.guard.state.objective import Objective
 from resilient.guard.step.batches import MicroBatch
+from resilient.guard.step.forward_backward import ForwardBackward
+from resilient.guard.step.loss_runner import LossRunner
 from resilient.guard.step.update import Update
 from resilient.guard.step.vote import Flags, Vote
 
@@ -83,6 +85,9 @@ class Strategy(StateKeeper, Protocol):
 
     def backward(self, micro_batch: MicroBatch, last: bool) -> None:
         """Add a micro-batch's gradients. An exception is kept for the vote."""
+
+    def lend_passes(self) -> tuple[LossRunner, ForwardBackward] | None:
+        """To a caller that would run a pass itself, in place of `begin` and `backward`. None if it may not."""
 
     def cut_short(self) -> None:
         """In place of a `last` micro-batch. The vote then gives the mean over those that have come."""
