@@ -7,8 +7,6 @@ from functools import reduce
 
 import torch
 
-from resilient.guard.state.checksums import INTEGERS
-
 ENTRIES = 127  # of each tensor; a prime, so that the stride seldom keeps to one column
 STEPS = 64
 COPIED_WHOLE = 2**14  # entries of the smallest tensors; a copy of all is quicker than picking some
@@ -30,17 +28,12 @@ class Ring:
     def __init__(self, views: list[torch.Tensor], columns: torch.Tensor) -> None:
         """`columns` are those of a row that are read."""
         kind = reduce(torch.promote_types, (own.dtype for own in views))
-        self.views, self._columns = views, columns
+        self.views, self._columns = views, columns.to(views[0].device)
         self._table = views[0].new_empty((2 * STEPS, sum(map(len, views))), dtype=kind)
         self.rows = self._table.unbind()
 
     def read(self) -> torch.Tensor:
-        return self._table if len(self._columns) == self._table.shape[1] else self._table[:, self._columns]
-
-    def sums(self) -> list[int]:
-        """Of each row's bits."""
-        kind = INTEGERS[min(self._table.element_size(), 8)]
-        return self._table.view(kind).sum(1, dtype=kind).tolist()
+        return self._table if len(self._columns) == self._table.shape[1] else self._table.index_select(1, self._columns)
 
 
 class WeightSamples:
@@ -78,7 +71,7 @@ class WeightSamples:
 
     def is_unchanged_between_steps(self) -> bool:
         before, after = self._rows(STEPS)
-        return all(sums[a] == sums[b] for sums in map(Ring.sums, self._rings) for a, b in zip(after, before[1:]))
+        return all(torch.equal(table[before[1:]], table[after[:-1]]) for table in map(Ring.read, self._rings))
 
     def last(self, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Before and after so many steps, of shape (steps, entries), on the host. None if there are none."""
